@@ -21,6 +21,7 @@ ON_GPU = {
     "packed": "packed:run",
     "multiply": "multiply:run",
     "grouping": "grouping:run",
+    "steps": "steps:run",
     "exact": "exact:run",
     "dense_vs_sparse": "dense_vs_sparse:run",
     "hf_model": "hf_model:run",

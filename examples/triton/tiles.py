@@ -1,0 +1,13 @@
+"""The table that tells each program of a grouped matmul which rows are its own."""
+
+import torch
+
+
+def cut_into_tiles(counts, height=128):
+    """One line for each tile of rows: its expert, its first row and its number of rows."""
+    tiles, first = [], 0
+    for expert, count in enumerate(counts.tolist()):
+        for done in range(0, count, height):
+            tiles.append((expert, first + done, min(height, count - done)))
+        first += count
+    return torch.tensor(tiles, device=counts.device)
