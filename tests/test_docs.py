@@ -19,6 +19,7 @@ from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.front_matter import front_matter_plugin
 
 from tests.public import public_objects
+from tests.reference import DIRECTIVE
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
@@ -63,6 +64,8 @@ def unchecked_code(text, page, nested=False):
             if not is_tested_source(argument.strip(), page):
                 reason = "this file is not tested"
         elif kind == "{eval-rst}":
+            if page.parent.name == "api":  # test_reference.py runs the examples of its entries
+                body = DIRECTIVE.sub(lambda entry: entry[0].replace(">>>", ""), body)
             if re.search(r">>>|::$|\.\. (code|sourcecode|(literal)?include)", body, re.MULTILINE):
                 reason = "code inside reStructuredText is not run"
         elif kind.startswith("{"):

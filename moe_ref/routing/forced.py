@@ -34,9 +34,6 @@ def forced_routing(
             (Zipf's law). A large skew sends every token to the first K experts.
         seed: The same seed gives the same ids on every device. The global generator is not used.
         device: Where to put the result.
-
-    >>> forced_routing(6, num_experts=4, top_k=2).flatten().bincount()
-    tensor([3, 3, 3, 3])
     """
     check_int("num_tokens", num_tokens, minimum=0)
     check_int("num_experts", num_experts, minimum=1)

@@ -18,9 +18,6 @@ def round_robin_table(vocab_size: int, num_experts: int, top_k: int) -> Tensor:
     """Return the ``[V, K]`` table whose row ``v`` is ``v, v + 1, ...`` modulo E.
 
     A new hash layer starts with this one.
-
-    >>> round_robin_table(3, num_experts=3, top_k=2).tolist()
-    [[0, 1], [1, 2], [2, 0]]
     """
     check_int("vocab_size", vocab_size, minimum=1)
     check_int("num_experts", num_experts, minimum=1)
@@ -40,9 +37,6 @@ def balanced_table(token_counts: Tensor, num_experts: int, top_k: int, *, seed: 
     From the commonest token down, each takes the K experts with the least load so far. No table
     can bring the busiest expert below the mean load, or below the count of the commonest token.
     Frequencies serve as well as counts. Tokens that were never seen are spread at random.
-
-    >>> balanced_table(torch.tensor([6, 3, 2, 1]), num_experts=2, top_k=1).tolist()
-    [[1], [0], [0], [0]]
     """
     counts = _read_counts(token_counts)
     table = random_table(len(counts), num_experts, top_k, seed=seed).cpu().numpy()

@@ -1,0 +1,121 @@
+"""The reference's entries, as the site prints them: a docstring, then the body of its directive."""
+
+import ast
+import code
+import dataclasses
+import doctest
+import inspect
+import re
+import textwrap
+from pathlib import Path
+
+from sphinx.ext.napoleon import Config, GoogleDocstring
+
+PAGES = sorted((Path(__file__).parents[1] / "docs/api").glob("*.md"))
+DIRECTIVE = re.compile(
+    r"^\.\. auto(?:function|class|method|exception):: (\S+)\n((?: .*\n|\n)*)", re.M
+)
+SHAPE = re.compile(r"``\[|shape|scalar")
+
+
+def bodies():
+    """The full name of each entry, and what its page adds to the docstring."""
+    found = DIRECTIVE.findall("".join(page.read_text(encoding="utf-8") for page in PAGES))
+    return {name: textwrap.dedent(body) for name, body in found}
+
+
+def faults(name, value, entries):
+    """What the entry fails to answer."""
+    doc = GoogleDocstring(inspect.getdoc(value) or "", Config(napoleon_use_ivar=True))
+    text = f"{doc}\n\n{entries[name]}"
+    if ">>>" in str(doc):
+        yield "the example belongs on the page, not in the docstring"
+    if inspect.isclass(value):
+        yield from _missing_methods(name, value, entries)
+        if issubclass(value, BaseException):
+            return
+    signature = inspect.signature(value)
+    arguments = {n: p for n, p in signature.parameters.items() if n != "self" and n[0] != "_"}
+    described = _fields(text, "param")
+    if _is_record(value) and not described:  # a result, which is read and not built
+        members = re.findall(r"\w+", _fields(text, "members").get("", ""))
+        for field in sorted(arguments.keys() - {*_fields(text, "ivar"), *members}):
+            yield f"the field {field} is not described"
+        return
+
+    for argument in sorted(described.keys() - arguments.keys()):
+        yield f"{argument} is no argument"
+    for argument, parameter in arguments.items():
+        if not described.get(argument):
+            yield f"the argument {argument} is not described"
+        elif _is_array(parameter.annotation) and not SHAPE.search(described[argument]):
+            yield f"the argument {argument} has no shape"
+    if not inspect.isclass(value) and signature.return_annotation not in (None, "None"):
+        if not (result := _fields(text, "returns").get("")):
+            yield "the result is not described"
+        elif _is_array(signature.return_annotation) and not SHAPE.search(result):
+            yield "the result has no shape"
+    yield from _missing_errors(value, _fields(text, "raises"))
+    yield from _missing_example(name, entries)
+
+
+def _fields(text, kind):
+    """``:param x: words`` as ``{"x": "words"}``."""
+    found = re.findall(rf"^:{kind} ?([^:\n]*):(.*(?:\n +\S.*)*)", text, re.M)
+    return {key.lstrip("\\*"): words.strip() for key, words in found}
+
+
+def _is_record(value):
+    return dataclasses.is_dataclass(value) or hasattr(value, "_fields")
+
+
+def _is_array(annotation):
+    return re.search(r"\b(Tensor|Array(Like)?)\b", re.sub(r"Callable\[.*", "", str(annotation)))
+
+
+def _missing_methods(name, kind, entries):
+    inherited = {member for base in kind.__bases__ for member in dir(base)} - {"forward"}
+    for member in sorted(vars(kind).keys() - inherited):
+        value = getattr(kind, member)
+        is_method = inspect.isfunction(value) or inspect.ismethod(value)
+        if is_method and member[0] != "_" and f"{name}.{member}" not in entries:
+            yield f"the method {member} needs an automethod entry"
+
+
+def _missing_errors(value, listed):
+    """This sees what the function raises itself, and that it calls a check."""
+    if inspect.isclass(value):
+        value = getattr(value, "__post_init__", None if _is_record(value) else value.__init__)
+    if not (inspect.isfunction(value) or inspect.ismethod(value)):
+        return
+    nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(value)))))
+    calls = [node.exc for node in nodes if isinstance(node, ast.Raise)]
+    raised = {ast.unparse(call.func) for call in calls if isinstance(call, ast.Call)}
+    for error in sorted(raised - {error.rpartition(".")[2] for error in listed}):
+        if error[0].isupper():
+            yield f"{error} is raised and not listed"
+    called = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
+    if not listed and any(re.search(r"\b_?check_", each) for each in called):
+        yield "the arguments are checked, and no error is listed"
+
+
+def _missing_example(name, entries):
+    """The example is the entry's own, its class's, or one that it points to."""
+    owner, _, short = name.rpartition(".")
+    pointed = re.findall(r"example of\s+:\w+:`~?([\w.]+)`", entries[name])
+    texts = [entries.get(each, "") for each in (name, owner, *pointed)]
+    use = r"\b(model|layer)\(" if short == "forward" else rf"\b{short}[(,)]"
+    for steps in map(doctest.DocTestParser().get_examples, texts):
+        calls = [step.source for step in steps if not step.source.startswith(("from", "import"))]
+        if re.search(use, "".join(calls)) and any(step.want for step in steps):
+            return
+    yield "no example calls it and shows a result"
+
+
+def can_be_pasted(text):
+    """The prompt, unlike doctest, needs a bare ``...`` line to end an indented block."""
+    errors, console = [], code.InteractiveConsole()
+    console.runcode = lambda compiled: None
+    console.showsyntaxerror = lambda *_, **__: errors.append(True)
+    unfinished = [console.push(line) for line in re.findall(r"^(?:>>>|\.\.\.) ?(.*)", text, re.M)]
+    return not errors and not unfinished[-1]
