@@ -32,6 +32,7 @@ extensions = [
     "execution",
     "figures",
     "offline",
+    "scripts",
 ]
 exclude_patterns = ["**/.ipynb_checkpoints"]
 myst_enable_extensions = ["amsmath", "colon_fence", "deflist", "dollarmath"]

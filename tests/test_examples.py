@@ -9,12 +9,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = [path.relative_to(ROOT / "examples").as_posix() for path in ROOT.glob("examples/*/*.py")]
 SCRIPTS = [name for name in SCRIPTS if "triton/" not in name]  # modules: see test_triton_steps.py
 # A script that is too long or needs a download gives its short form on a line of its own.
 SHORT_FORM = "# Quick check:"
+# What the guide prints under a script. A GPU or a shifted seed draws other random numbers.
+OUTPUTS = ROOT / "docs" / "outputs"
+SAME_DRAWS = "SEED_SHIFT" not in os.environ and not torch.cuda.is_available()
 
 
 def numbers(label, text):
@@ -79,6 +83,29 @@ def test_example_does_what_it_says(name, tmp_path):
         assert EXPECTED[name](result.stdout), result.stdout
     else:
         assert any(map(is_an_assertion, ast.walk(ast.parse(source)))), "nothing checks its result"
+    if SAME_DRAWS and (shown := (OUTPUTS / name).with_suffix(".txt")).exists():
+        renew = f"if the change is meant: python examples/{name} > {shown.relative_to(ROOT)}"
+        assert agree(result.stdout, shown.read_text(encoding="utf-8")), result.stdout + renew
+
+
+def agree(printed, shown):
+    """The same words and integers. Another CPU may round a decimal's last digit the other way."""
+    ours, theirs = (re.findall(r"\d+\.\d+|\w+|\S", text) for text in (printed, shown))
+
+    def close(a, b):
+        if not all(re.fullmatch(r"\d+\.\d+", each) for each in (a, b)):
+            return a == b
+        return abs(float(a) - float(b)) < 1.5 * 0.1 ** min(len(b.partition(".")[2]), 5)
+
+    return len(ours) == len(theirs) and all(map(close, ours, theirs))
+
+
+def test_a_stale_output_is_found():
+    assert agree("loss 0.125 [3, 4]", "loss 0.124 [3, 4]")
+    for stale in ("loss 0.123 [3, 4]", "loss -0.125 [3, 4]", "loss 0.125 [3, 5]", "loss 0.125"):
+        assert not agree("loss 0.125 [3, 4]", stale)
+    shown = {path.relative_to(OUTPUTS).with_suffix(".py") for path in OUTPUTS.glob("*/*")}
+    assert shown and shown <= set(map(Path, SCRIPTS))
 
 
 def is_an_assertion(node):

@@ -16,6 +16,7 @@ from myst_nb.core.variables import format_plain_text
 from myst_parser.parsers.directives import parse_directive_text
 from myst_parser.parsers.mdit import create_md_parser
 from nbformat import NotebookNode
+from scripts import as_myst
 from sphinx.application import Sphinx
 from sphinx.directives.code import LiteralInclude, LiteralIncludeReader
 from sphinx.util import logging
@@ -73,6 +74,8 @@ class Page:
                 logger.warning("%s", error, location=self.name)
                 return ""
             return _fence(options.get("language", "python"), code)
+        if name == "example":
+            return self.plain(as_myst(argument))
         if name == "mermaid":
             return _fence("mermaid", body)
         if name == "math":

@@ -23,7 +23,7 @@ token_ids = np.array([7, 42, 7, 99])
 x = np.random.default_rng(0).normal(size=(4, 16))
 grads, expert_ids = jax.jit(jax.grad(objective, has_aux=True))(trainable, x, token_ids)
 
-print(expert_ids)  # token 7 has the same experts both times
+print("experts", expert_ids.tolist())  # token 7 has the same two both times
 assert (expert_ids == buffers["router.hash_table"][token_ids]).all()
 assert grads["router.weight"].any()  # the weights are still learned
 # docs: end

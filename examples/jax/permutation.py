@@ -10,7 +10,7 @@ import moe_ref.jax as mj
 @jax.jit  # no shape depends on the routing, so this compiles once
 def there_and_back(x, logits):
     routing = mj.route(logits, top_k=2)
-    layout = mj.plan(routing.kept_ids, num_experts=4, alignment=4)
+    layout = mj.plan(routing.expert_ids, num_experts=4, alignment=4)
     rows = mj.permute(x, layout)  # [R, D]; the experts would run on these
     return mj.unpermute(rows, layout, routing.weights), layout  # [T, D]
 

@@ -8,7 +8,7 @@ from moe_ref.routing import load_stats
 
 torch.manual_seed(0)
 router = RouterConfig(score="sigmoid", selection_bias=True)
-balance = BalanceConfig(seq_aux_loss=1e-4, bias_rate=1e-2)  # a fast rate, for a short run
+balance = BalanceConfig(bias_rate=1e-2)  # a fast rate, for a short run
 config = MoEConfig(32, 16, num_experts=8, top_k=2, router=router, balance=balance)
 layer = MoELayer(config)
 optimizer = torch.optim.AdamW(layer.parameters(), lr=1e-3)
@@ -20,11 +20,11 @@ for step in range(61):
     for x in microbatches:
         out = layer(x)
         loss = (out.output - x).square().mean() + out.aux_loss
-        (loss / len(microbatches)).backward()  # the aux loss is divided too
+        (loss / len(microbatches)).backward()  # an aux loss, if there is one, is divided too
         load = load + out.load
     optimizer.step()
     optimizer.zero_grad()
-    layer.update_bias(load)  # once a step; under DDP, all-reduce the load first
+    layer.update_bias(load)  # once a step; on several GPUs, sum their loads first
 
     if step % 20 == 0:
         stats = load_stats(load)

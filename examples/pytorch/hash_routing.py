@@ -13,7 +13,7 @@ token_ids = torch.tensor([7, 42, 7, 99])
 out = layer(torch.randn(4, 16), token_ids=token_ids)
 out.output.square().mean().backward()
 
-print(out.routing.expert_ids)  # token 7 has the same experts both times
+print("experts", out.routing.expert_ids.tolist())  # token 7 has the same two both times
 assert torch.equal(out.routing.expert_ids, layer.router.hash_table[token_ids])
 assert layer.router.weight.grad.any()  # the weights are still learned
 # docs: end

@@ -10,7 +10,7 @@ torch.manual_seed(0)
 x = torch.randn(6, 16)  # [T, D]
 routing = route(torch.randn(6, 4), top_k=2)
 
-layout = plan(routing.kept_ids, num_experts=4, alignment=4)
+layout = plan(routing.expert_ids, num_experts=4, alignment=4)
 rows = permute(x, layout)  # [R, D]; the experts would run on these
 y = unpermute(rows, layout, routing.weights)  # [T, D]
 
