@@ -27,8 +27,10 @@ extensions = [
     "sphinx_copybutton",
     "sphinx_design",
     "sphinxcontrib.mermaid",
+    "cover",
     "distribution",
     "downloads",
+    "equations",
     "execution",
     "figures",
     "offline",
@@ -54,10 +56,16 @@ html_theme = "sphinx_book_theme"
 html_title = "Mixture of Experts, the guide that runs"
 html_static_path = ["docs/_static"]
 html_css_files = ["guide.css"]
+html_js_files = [("fit.js", {"defer": "defer"})]
 html_theme_options = {"navbar_persistent": [], "show_toc_level": 2}
 html_context = {"default_mode": "auto"}
 copybutton_exclude = ".linenos, .gp, .go"
 
 mermaid_height = "auto"
 mermaid_fullscreen = False
-mermaid_dark_theme = "default"  # guide.css keeps a light ground under diagrams
+mermaid_light_theme = mermaid_dark_theme = "neutral"  # guide.css gives the colours
+mermaid_init_config = {
+    "startOnLoad": False,
+    "themeVariables": {"fontFamily": "var(--pst-font-family-base)", "fontSize": "15px"},
+    "flowchart": {"useMaxWidth": False, "nodeSpacing": 24, "rankSpacing": 40, "padding": 10},
+}

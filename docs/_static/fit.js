@@ -1,0 +1,78 @@
+// Fits a page to a narrow screen, where CSS alone cannot. guide.css styles what this adds.
+"use strict";
+
+(() => {
+  const article = document.querySelector("article.bd-article");
+  if (!article) return;
+  const LEGIBLE = 9; // px
+  const ENLARGED = 11;
+  const PLOT_LETTERING = (6.5 * 130) / 72; // the smallest: 6.5 pt, at the plots' 130 dpi
+
+  // This runs before Mermaid does. A phone has room below, and none to the right.
+  if (matchMedia("(max-width: 576px)").matches) {
+    for (const diagram of article.querySelectorAll("pre.mermaid")) {
+      diagram.textContent = diagram.textContent.replace(/^(\s*flowchart) LR/, "$1 TB");
+    }
+  }
+
+  // A long path or call may break after its punctuation.
+  for (const name of article.querySelectorAll("span.pre")) {
+    if (name.children.length || name.textContent.length < 24) continue;
+    const pieces = name.textContent.split(/(?<=[./(=,])(?=\D)/);
+    name.replaceChildren(...pieces.flatMap((piece) => [document.createElement("wbr"), piece]).slice(1));
+  }
+
+  /** The size on the screen of a picture's smallest text. */
+  function lettering(picture) {
+    if (picture.tagName === "IMG") return (PLOT_LETTERING * picture.width) / picture.naturalWidth;
+    const texts = [...picture.querySelectorAll("text, foreignObject span")];
+    const sizes = texts.map((text) => parseFloat(getComputedStyle(text).fontSize));
+    return Math.min(...sizes) * picture.getScreenCTM().a;
+  }
+
+  /** Wraps a picture, and returns a function that offers to enlarge it if it is too small. */
+  function frame(content) {
+    const box = Object.assign(document.createElement("div"), { className: "picture" });
+    const button = Object.assign(document.createElement("button"), { className: "enlarge", hidden: true });
+    const isLarge = () => button.ariaExpanded === "true";
+    const show = (large) => {
+      button.ariaExpanded = large;
+      button.textContent = large ? "Tap to shrink" : "Tap to enlarge";
+    };
+    show(false);
+    box.onclick = button.onclick = () => button.hidden || show(!isLarge());
+    content.replaceWith(box, button);
+    box.append(content);
+    return () => {
+      const picture = box.querySelector("img, svg");
+      if (!picture?.checkVisibility() || isLarge()) return;
+      const size = lettering(picture);
+      button.hidden = !(size < LEGIBLE);
+      box.style.setProperty("--large", `${(picture.getBoundingClientRect().width * ENLARGED) / size}px`);
+    };
+  }
+
+  function markScrolling(box) {
+    const hidden = box.scrollWidth - box.clientWidth;
+    const scrolls = hidden > 1 && /auto|scroll/.test(getComputedStyle(box).overflowX);
+    return () => {
+      box.classList.toggle("scrolls", scrolls);
+      box.classList.toggle("more", scrolls && box.scrollLeft < hidden - 1);
+    };
+  }
+
+  const pictures = [...article.querySelectorAll("img, svg, pre.mermaid")]
+    .filter((each) => !each.parentElement.closest("a, summary, button, svg, .math, .explorer, .cover"));
+  const frames = pictures.map(frame);
+
+  function fit() {
+    frames.forEach((offer) => offer());
+    // Measure all, then change all: a change between two measurements would lay the page out again.
+    [...article.querySelectorAll("div, pre, table, dt, figure")].map(markScrolling).forEach((mark) => mark());
+  }
+
+  // The article changes size when maths, a diagram or an image arrives, and when a fold opens.
+  new ResizeObserver(() => requestAnimationFrame(fit)).observe(article);
+  for (const event of ["load", "change"]) article.addEventListener(event, () => requestAnimationFrame(fit), true);
+  article.addEventListener("scroll", (event) => markScrolling(event.target)(), true);
+})();
