@@ -33,8 +33,10 @@ extensions = [
     "equations",
     "execution",
     "figures",
+    "kernel_pictures",
     "offline",
     "scripts",
+    "tiles",
 ]
 exclude_patterns = ["**/.ipynb_checkpoints"]
 myst_enable_extensions = ["amsmath", "colon_fence", "deflist", "dollarmath"]

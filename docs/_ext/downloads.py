@@ -11,6 +11,7 @@ from distribution import wheel_name
 from execution import failures
 from figures import FIGURES
 from jupyter_cache import get_cache
+from kernel_pictures import as_markdown
 from markdown_it.renderer import RendererHTML
 from myst_nb.core.variables import format_plain_text
 from myst_parser.parsers.directives import parse_directive_text
@@ -80,6 +81,8 @@ class Page:
             return _fence("mermaid", body)
         if name == "math":
             return f"$$\n{body.strip()}\n$$"
+        if name == "kernel-picture":
+            return f"{as_markdown(argument)}\n\n**Figure.** {self.plain(body)}"
         if name in FIGURES:
             return "*The web page has an interactive figure here.*"
         if name == "install":

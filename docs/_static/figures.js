@@ -191,6 +191,8 @@ function textRouting(data) {
 
 const FIGURES = { "follow-a-token": followAToken, "model-cost": modelCost, "text-routing": textRouting };
 
+FIGURES["grouped-tiles"] = (data) => groupedTiles(data); // in tiles.js, which only its page loads
+
 for (const root of document.querySelectorAll(".explorer")) {
   const data = JSON.parse(root.querySelector("script").textContent);
   const { parts, draw } = FIGURES[root.dataset.figure](data);
