@@ -22,9 +22,6 @@ def activate(
 
     The gate is the first half of ``h``, or its even columns if ``interleaved``. The arithmetic
     is fp32, rounded once. A callable gets ``h`` as it is and does its own splitting.
-
-    >>> activate(torch.tensor([-1.0, 3.0]), "relu2")
-    tensor([0., 9.])
     """
     check_tensor("h", h, None, FLOATS)
     activation = read_activation(activation, interleaved)

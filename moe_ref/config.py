@@ -172,10 +172,6 @@ class MoEConfig:
             heaviest (``"weight"``).
         router: How experts are picked and weighted.
         balance: Loss coefficients and the bias rate.
-
-    >>> config = MoEConfig(hidden_size=64, expert_size=32, num_experts=8, top_k=2)
-    >>> MoEConfig.from_dict(config.to_dict()) == config
-    True
     """
 
     hidden_size: int

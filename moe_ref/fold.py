@@ -22,20 +22,13 @@ def canonical_moe_fold_v1(partials: Tensor) -> Tensor:
 
     Each level adds adjacent pairs, and an unpaired last entry moves up unchanged. The bits are
     the same under ``torch.compile``. Backward gives each contributor the incoming gradient.
-
-    >>> canonical_moe_fold_v1(torch.tensor([256, 1, 1, 1], dtype=torch.bfloat16))
-    tensor(258., dtype=torch.bfloat16)
     """
     check_partials("partials", partials, "v1")
     return fold(partials, "v1")
 
 
 def canonical_moe_fold_fp64_v3(partials: Tensor) -> Tensor:
-    """Sum ``partials`` (``[C, ...]``; bf16, fp16 or fp32) as the same tree in fp64, rounded once.
-
-    >>> canonical_moe_fold_fp64_v3(torch.tensor([256, 1, 1, 1], dtype=torch.bfloat16))
-    tensor(260., dtype=torch.bfloat16)
-    """
+    """Sum ``partials`` (``[C, ...]``; bf16, fp16 or fp32) as that tree in fp64, rounded once."""
     check_partials("partials", partials, "v3")
     return fold(partials, "v3")
 

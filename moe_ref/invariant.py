@@ -24,10 +24,6 @@ def invariant_linear(x: Tensor, weight: Tensor) -> Tensor:
 
     ``x`` is ``[T, D]`` and ``weight`` is ``[N, D]``, both bf16, fp16 or fp32. It costs three
     fp64 matmuls. A row that holds an infinity gives NaN.
-
-    >>> x, weight = torch.randn(5, 70), torch.randn(3, 70)
-    >>> torch.equal(invariant_linear(x, weight)[2:3], invariant_linear(x[2:3], weight))
-    True
     """
     check_tensor("x", x, ("T", "D"), FLOATS[:3])
     check_tensor("weight", weight, ("N", x.shape[1]), (x.dtype,), x.device)

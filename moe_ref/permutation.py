@@ -52,10 +52,6 @@ def plan(expert_ids: Tensor, num_experts: int, alignment: int = 1) -> Plan:
     Each group is padded to a multiple of ``alignment`` rows. R is the most that any routing
     could need, so no shape depends on the ids and a GPU never waits for the host. For that
     reason only ids on the CPU are checked; elsewhere one out of range counts as empty.
-
-    >>> layout = plan(torch.tensor([[1], [0], [1], [1]]), num_experts=2, alignment=2)
-    >>> layout.row_of_slot.flatten(), layout.group_sizes
-    (tensor([2, 0, 3, 4]), tensor([2, 4]))
     """
     check_tensor("expert_ids", expert_ids, ("T", "K"), INTEGERS)
     check_int("num_experts", num_experts, minimum=1)
@@ -122,9 +118,6 @@ def sort_chunks(
     After an all-to-all this turns (rank, expert) order into (expert, rank) order. To undo it,
     pass ``chunk_sizes[order]`` and ``order.argsort()``. The checks on sizes and order are a
     host sync on a GPU; ``validate=False`` skips them.
-
-    >>> sort_chunks(torch.arange(5), torch.tensor([2, 3]), torch.tensor([1, 0]))
-    tensor([2, 3, 4, 0, 1])
     """
     check_tensor("rows", rows, None)
     if rows.ndim == 0:

@@ -40,9 +40,6 @@ def quantize_rows(
 
     A group that is not a multiple of ``block_size`` raises, because a neighbour's large values
     would set its scale. ``allow_unaligned=True`` goes ahead, to demonstrate that fault.
-
-    >>> quantize_rows(torch.full((32, 1), 0.3), torch.tensor([32])).dequantize()[0]
-    tensor([0.3125])
     """
     check_tensor("rows", rows, ("R", "D"), FLOATS)
     check_tensor("group_sizes", group_sizes, ("E",), INTEGERS)

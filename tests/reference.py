@@ -70,7 +70,9 @@ def _is_record(value):
 
 
 def _is_array(annotation):
-    return re.search(r"\b(Tensor|Array(Like)?)\b", re.sub(r"Callable\[.*", "", str(annotation)))
+    return re.search(
+        r"\b(Tensor|Array(Like)?)\b", re.sub(r"(Callable|Mapping|dict)\[.*", "", str(annotation))
+    )
 
 
 def _missing_methods(name, kind, entries):

@@ -20,9 +20,6 @@ def activate(
 
     The gate is the first half of ``h``, or its even columns if ``interleaved``. The arithmetic
     is fp32, rounded once. A callable gets ``h`` as it is and does its own splitting.
-
-    >>> activate(jnp.array([-1.0, 3.0]), "relu2").tolist()
-    [0.0, 9.0]
     """
     check_array("h", h, None, FLOATS)
     check_type("interleaved", interleaved, bool)

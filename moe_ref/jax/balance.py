@@ -11,11 +11,7 @@ from moe_ref.jax.scoring import log_scores
 
 
 def count_load(expert_ids: Array, num_experts: int) -> Array:
-    """Count each expert's slots: ``[..., T, K]`` ids give ``[..., E]`` in int32.
-
-    >>> count_load(jnp.array([[0, 2], [2, 3]]), num_experts=3).tolist()  # 3 is the empty id
-    [1, 0, 2]
-    """
+    """Count each expert's slots: ``[..., T, K]`` ids give ``[..., E]`` in int32."""
     check_int("num_experts", num_experts, minimum=1)
     ids = checked_ids(expert_ids, None, num_experts)
     if ids.ndim < 2:
@@ -31,9 +27,6 @@ def balance_loss(
     ``f`` is each expert's share of ``load`` (``[E]``) and ``p`` its mean normalised score over
     the real rows of ``logits`` (``[T, E]``). Only ``p`` has a gradient. To balance over several
     microbatches or devices, pass the sum of their loads.
-
-    >>> float(balance_loss(jnp.zeros((4, 2)), load=jnp.array([2, 2])))
-    1.0
     """
     check_array("logits", logits, ("T", "E"), FLOATS)
     check_array("load", load, logits.shape[1:], INTEGERS)

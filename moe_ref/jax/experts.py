@@ -45,10 +45,6 @@ def apply_experts(
         down_bias: ``[E, D]``.
         interleaved: Gate and up alternate in ``gate_up_proj`` and its bias, gate first.
         backend: ``"auto"``, ``"pallas"`` or ``"portable"``; see :func:`moe`.
-
-    >>> x, ids, ones = jnp.array([[2.0]]), jnp.array([[1]]), jnp.ones((2, 1, 1))
-    >>> apply_experts(x, ids, jnp.array([[0.5]]), ones, ones, activation="relu2").tolist()
-    [[2.0]]
     """
     activation = activation if callable(activation) else Activation.of(activation)
     check_type("interleaved", interleaved, bool)

@@ -21,9 +21,6 @@ def canonical_moe_fold_v1(partials: Array) -> Array:
 
     An unpaired last contributor moves up a level unchanged. Backward gives every contributor
     the incoming gradient.
-
-    >>> float(canonical_moe_fold_v1(jnp.array([256, 1, 1, 1], jnp.bfloat16)))
-    258.0
     """
     _check(partials, ("bfloat16",))
     return _as_a_sum(_bf16_tree, partials)
@@ -34,10 +31,6 @@ def canonical_moe_fold_fp64_v3(partials: Array) -> Array:
 
     It needs x64: ``jax.config.update("jax_enable_x64", True)``, or ``with jax.enable_x64():``
     around the outermost call.
-
-    >>> with jax.enable_x64():
-    ...     float(canonical_moe_fold_fp64_v3(jnp.array([256, 1, 1, 1], jnp.bfloat16)))
-    260.0
     """
     _check(partials, ("bfloat16", "float16", "float32"))
     if jax.dtypes.canonicalize_dtype(jnp.float64) != jnp.float64:

@@ -52,17 +52,11 @@ def moe(
         x: ``[..., S, D]`` or ``[T, D]``. The experts compute in its dtype, so fp32 parameters
             with bf16 input give mixed precision. The router computes in fp32.
         config: The function to compute. Static under ``jit``, as is ``backend``.
-        token_ids: One integer per token. Only hash routing reads them.
-        token_mask: True for real tokens. The others give zeros and count for nothing.
+        token_ids: ``[..., S]`` or ``[T]``. Only hash routing reads them.
+        token_mask: Of that shape, true for real tokens. Others give zeros and count for nothing.
         expert_ids: ``[..., S, K]`` or ``[T, K]``. Use these experts, with fresh weights.
         backend: The grouped matmul: ``"pallas"`` for bf16 or fp16 on a Hopper GPU,
             ``"portable"`` for anything, or ``"auto"`` for the first of them that can run.
-
-    >>> from moe_ref.jax import init
-    >>> config = MoEConfig(hidden_size=16, expert_size=8, num_experts=4, top_k=2)
-    >>> out = moe(init(jax.random.key(0), config), jnp.ones((3, 5, 16)), config)
-    >>> out.output.shape, int(out.load.sum())
-    ((3, 5, 16), 30)
     """
     batch = checked_batch(params, Batch(x, token_ids, token_mask, expert_ids), config, backend)
     for name, array in {"x": x, **params}.items():

@@ -57,9 +57,9 @@ def expert_parallel_moe(
         x: ``[B, ..., D]`` or ``[T, D]``.
         config: The function to compute. Expert choice is refused.
         mesh: The devices. Its axes may be ``Auto`` or ``Explicit``.
-        token_ids: As for :func:`moe`.
-        token_mask: As for :func:`moe`.
-        expert_ids: As for :func:`moe`.
+        token_ids: ``[B, ...]`` or ``[T]``, as for :func:`moe`.
+        token_mask: Of the same shape, true for real tokens.
+        expert_ids: ``[B, ..., K]`` or ``[T, K]``, as for :func:`moe`.
         expert_axis: The mesh axis that splits the experts. Its size must divide E.
         data_axis: A mesh axis along which the experts are copied.
         receive_capacity: The most tokens that a device accepts from each device, the earliest

@@ -26,10 +26,6 @@ def init(key: Array, config: MoEConfig, dtype: DTypeLike = jnp.float32) -> dict[
     """Return fresh parameters, drawn from the same distributions as PyTorch's.
 
     The selection bias is fp32 and the hash table int32, whatever ``dtype`` is.
-
-    >>> config = MoEConfig(hidden_size=16, expert_size=8, num_experts=4, top_k=2)
-    >>> init(jax.random.key(0), config)["experts.gate_up_proj"].shape
-    (4, 16, 16)
     """
     check_type("config", config, MoEConfig)
     check_array("key", key, None, None)

@@ -50,10 +50,6 @@ def plan(expert_ids: Array, num_experts: int, alignment: int = 1) -> Plan:
     could need, so no shape depends on the ids and one compilation serves them all.
 
     Caveat: the grouped matmul works a tile at a time, so the default of 1 is correct but slow.
-
-    >>> layout = plan(jnp.array([[1], [0], [1], [1]]), num_experts=2, alignment=2)
-    >>> layout.row_of_slot.ravel().tolist(), layout.group_sizes.tolist()
-    ([2, 0, 3, 4], [2, 4])
     """
     check_int("num_experts", num_experts, minimum=1)
     check_int("alignment", alignment, minimum=1)
@@ -117,9 +113,6 @@ def sort_chunks(rows: Array, chunk_sizes: Array, order: Array) -> Array:
     To undo it, pass ``chunk_sizes[order]`` and ``order.argsort()``.
 
     Caveat: traced sizes and orders cannot be checked, and wrong ones give wrong rows.
-
-    >>> sort_chunks(jnp.arange(5), jnp.array([2, 3]), jnp.array([1, 0])).tolist()
-    [2, 3, 4, 0, 1]
     """
     check_array("rows", rows, ("R",) * max(1, getattr(rows, "ndim", 1)), None)
     check_array("chunk_sizes", chunk_sizes, ("N",), INTEGERS)

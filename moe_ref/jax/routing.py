@@ -37,20 +37,16 @@ def route(
     token_mask: Array | None = None,
     expert_ids: Array | None = None,
 ) -> Routing:
-    """Choose experts for each row of ``logits`` (``[T, E]``) and weigh them.
+    """Choose experts for each row of ``logits`` and weigh them.
 
     Args:
-        logits: The router's output.
+        logits: ``[T, E]``, the router's output.
         top_k: The slots of each token, K. Static under ``jit``, as is ``config``.
         config: The score, the selection and the normalisation.
         selection_bias: ``[E]``, added to the scores to select and never to weigh.
         token_mask: ``[T]``, true for real tokens. The others get empty slots.
         expert_ids: ``[T, K]``. Skip selection and weigh these: forced, replayed or hashed ids.
             An id outside ``0..E`` raises if it is concrete, and counts as empty if it is traced.
-
-    >>> routing = route(jnp.array([[0.0, 2.0, 1.0, 2.0]]), top_k=2)
-    >>> routing.expert_ids.tolist(), routing.weights.tolist()
-    ([[1, 3]], [[0.5, 0.5]])
     """
     _check_arguments(logits, top_k, config, selection_bias, expert_ids)
     num_tokens, num_experts = logits.shape

@@ -19,7 +19,7 @@ _PARTS = ("weights", "optimizer", "history")
 class Checkpoint:
     """What it takes to resume a run, stored as a versioned safetensors file. No code is stored.
 
-    Attributes:
+    Args:
         config: The model's.
         weights: Its state dict, with the selection biases and the hash tables.
         optimizer: The optimiser's tensors, under names of the caller's choice.

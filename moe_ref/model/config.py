@@ -30,11 +30,6 @@ class ModelConfig:
         multi_token_prediction: Add one more MoE layer, which predicts the token after next.
             It never hashes.
         pipeline_split: How many layers each pipeline stage holds, such as ``(3, 5)``.
-
-    >>> moe = MoEConfig(hidden_size=32, expert_size=16, num_experts=4, top_k=2)
-    >>> config = ModelConfig(256, num_layers=3, num_heads=2, moe=moe, num_dense_layers=1)
-    >>> config.layer_config(0), config.layer_config(1) == moe
-    (None, True)
     """
 
     vocab_size: int

@@ -48,10 +48,6 @@ def sample_batch(text: Tensor, batch_size: int, length: int, *, seed: int, step:
 
     The batch depends on ``seed`` and ``step`` alone, so a resumed run has no sampler state to
     restore, and every rank can draw the same batch and take its own rows.
-
-    >>> batch = sample_batch(torch.arange(100), batch_size=2, length=3, seed=0)
-    >>> batch.diff().tolist()
-    [[1, 1, 1], [1, 1, 1]]
     """
     check_tensor("text", text, ("N",), INTEGERS)
     check_int("batch_size", batch_size, minimum=1)

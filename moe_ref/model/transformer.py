@@ -72,13 +72,6 @@ class Transformer(nn.Module):
             of the whole model's.
         device: Where to create the parameters.
         dtype: Their dtype.
-
-    >>> from moe_ref import MoEConfig
-    >>> moe = MoEConfig(hidden_size=32, expert_size=16, num_experts=4, top_k=2)
-    >>> model = Transformer(ModelConfig(256, 2, 2, moe, num_hash_layers=1, hash_vocab_size=256))
-    >>> out = model(torch.tensor([[0, 1, 4]]))
-    >>> out.logits.shape, out.loads[0]
-    (torch.Size([1, 3, 256]), tensor([2, 3, 1, 0]))
     """
 
     def __init__(

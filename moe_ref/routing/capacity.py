@@ -20,9 +20,6 @@ def expert_capacity(
     """Return ``ceil(capacity_factor * T * K / E)``, reading the factor to six decimals.
 
     The result is at most ``T * K``, which is room for every slot.
-
-    >>> expert_capacity(100, top_k=2, num_experts=4, capacity_factor=1.1)
-    55
     """
     if isinstance(num_tokens, Tensor):
         check_tensor("num_tokens", num_tokens, None, (torch.int64,))  # int32 would overflow

@@ -19,11 +19,7 @@ from moe_ref.routing.selection import best
 def to_dense(
     expert_ids: Tensor, weights: Tensor, num_experts: int, *, validate: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Return a boolean map and the weights, both ``[T, E]``. Repeated ids add up.
-
-    >>> to_dense(torch.tensor([[2, 0]]), torch.tensor([[0.75, 0.25]]), num_experts=3)
-    (tensor([[ True, False,  True]]), tensor([[0.2500, 0.0000, 0.7500]]))
-    """
+    """Return a boolean map and the weights, both ``[T, E]``. Repeated ids add up."""
     check_int("num_experts", num_experts, minimum=1)
     check_tensor("expert_ids", expert_ids, ("T", "K"), INTEGERS)
     check_tensor("weights", weights, expert_ids.shape, FLOATS, expert_ids.device)

@@ -21,9 +21,6 @@ def count_load(expert_ids: Tensor, num_experts: int) -> Tensor:
 
     A GPU never waits for the host here, so only ids on the CPU are checked; elsewhere one out
     of range counts as empty.
-
-    >>> count_load(torch.tensor([[0, 2], [2, 3]]), num_experts=3)  # 3 is the empty id
-    tensor([1, 0, 2])
     """
     check_tensor("expert_ids", expert_ids, None, INTEGERS)
     check_int("num_experts", num_experts, minimum=1)
@@ -70,9 +67,6 @@ def load_stats(load: Tensor, kept: Tensor | int | None = None) -> LoadStats:
 
     ``kept`` is ``Routing.kept``, or the number of kept slots summed over the same batches as
     ``load``. Without it, nothing counts as dropped.
-
-    >>> load_stats(torch.tensor([4, 4, 0, 0]))
-    LoadStats(max_over_mean=2.0, entropy=0.5, dead_experts=2, dropped_share=0.0)
     """
     check_tensor("load", load, ("E",), INTEGERS)
     counts = load.tolist()

@@ -19,9 +19,6 @@ def balance_loss(
     the real rows of ``logits`` (``[T, E]``). Only ``p`` has a gradient. To balance over several
     microbatches or ranks, pass the sum of their loads. The parts' losses, each weighted by its
     share of the real tokens, then add up to the loss of the whole batch.
-
-    >>> balance_loss(torch.zeros(4, 2), load=torch.tensor([2, 2]))
-    tensor(1.)
     """
     check_tensor("logits", logits, ("T", "E"), FLOATS)
     check_tensor("load", load, logits.shape[1:], INTEGERS, logits.device)

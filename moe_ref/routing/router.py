@@ -44,10 +44,10 @@ def route(
     ids_out: Tensor | None = None,
     validate: bool = True,
 ) -> Routing:
-    """Choose experts for each row of ``logits`` (``[T, E]``) and weigh them.
+    """Choose experts for each row of ``logits`` and weigh them.
 
     Args:
-        logits: The router's output.
+        logits: ``[T, E]``, the router's output.
         top_k: The slots of each token, K.
         config: The score, the selection and the normalisation.
         selection_bias: ``[E]``, added to the scores to select and never to weigh.
@@ -56,10 +56,6 @@ def route(
         ids_out: A contiguous ``[T, K]`` buffer (int16, int32 or int64) to fill and return as
             the ids. Backward does not read it, so it may be reused at once.
         validate: Check the range of ``expert_ids``, which is a host sync on a GPU.
-
-    >>> routing = route(torch.tensor([[0.0, 2.0, 1.0, 2.0]]), top_k=2)
-    >>> routing.expert_ids, routing.weights
-    (tensor([[1, 3]]), tensor([[0.5000, 0.5000]]))
     """
     _check_arguments(logits, top_k, config, selection_bias, token_mask, expert_ids, ids_out)
     num_experts = logits.shape[1]

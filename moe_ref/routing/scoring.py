@@ -10,11 +10,7 @@ from moe_ref.config import _SCORES, RouterConfig
 
 
 def scores(logits: Tensor, score: str = "softmax") -> Tensor:
-    """Return the positive score of every expert, ``[..., E]``, in fp32 (fp64 for fp64).
-
-    >>> scores(torch.zeros(1, 4))
-    tensor([[0.2500, 0.2500, 0.2500, 0.2500]])
-    """
+    """Return the positive score of every expert, ``[..., E]``, in fp32 (fp64 for fp64)."""
     check_tensor("logits", logits, None, FLOATS)
     check_choice("score", score, _SCORES)
     logits = at_least_fp32(logits)

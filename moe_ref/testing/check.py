@@ -86,10 +86,6 @@ def check_backend(
 
     Raises:
         BackendMismatch: Names each case and tensor that differs.
-
-    >>> from moe_ref import apply_experts
-    >>> [item.tensor for item in check_backend(apply_experts, cases=["plain"])][:3]
-    ['output without autograd', 'output', 'grad x']
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {fn!r}")
