@@ -1,0 +1,1 @@
+"""Experiments on a pretrained MoE, on a CPU. They write docs/data/granite_*.json."""

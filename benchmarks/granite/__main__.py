@@ -1,0 +1,30 @@
+"""Experiments on a pretrained MoE, on a CPU. They download 2.5 GiB and need about 9 GB of memory.
+
+python -m benchmarks.granite routing     # a trace, load per layer, and replay in bf16
+python -m benchmarks.granite quantize    # GPTQ after native, override and bypass calibration
+python -m benchmarks.granite memory      # peak memory with and without waiting for each layer
+python -m benchmarks.granite tuning      # LoRA on attention, experts and router, from three seeds
+python -m benchmarks.granite shrinking   # perplexity for each packed format, and after pruning
+
+`quantize` saves after each method, and `quantize-rest` goes on with a run that was stopped.
+"""
+
+import argparse
+
+import torch
+
+from benchmarks.granite.calibration import memory, memory_of_one, quantize
+from benchmarks.granite.routing import routing
+from benchmarks.granite.shrinking import shrinking
+from benchmarks.granite.tuning import tuning
+
+if __name__ == "__main__":
+    parts = {"routing": routing, "quantize": quantize, "memory": memory}
+    parts |= {"tuning": tuning, "shrinking": shrinking}
+    parts |= {"quantize-rest": lambda: quantize(resume=True)}
+    parts |= {"memory-wait": lambda: memory_of_one(True)}
+    parts |= {"memory-overlap": lambda: memory_of_one(False)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    with torch.no_grad():
+        parts[parser.parse_args().part]()
