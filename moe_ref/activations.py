@@ -25,12 +25,14 @@ def activate(
     """
     check_tensor("h", h, None, FLOATS)
     activation = read_activation(activation, interleaved)
-    if callable(activation):
-        return activation(h)
+    if not callable(activation) and activation.gated and (h.ndim == 0 or h.shape[-1] % 2):
+        raise ValueError(f"h must have shape [..., 2F] for {activation.name}, got {list(h.shape)}")
+    return activation(h) if callable(activation) else apply_activation(h, activation, interleaved)
+
+
+def apply_activation(h: Tensor, activation: Activation, interleaved: bool = False) -> Tensor:
     if not activation.gated:
         return _ungated(at_least_fp32(h), activation).to(h.dtype)
-    if h.ndim == 0 or h.shape[-1] % 2:
-        raise ValueError(f"h must have shape [..., 2F] for {activation.name}, got {list(h.shape)}")
     wide = at_least_fp32(h)
     gate, up = wide.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else wide.chunk(2, dim=-1)
     return _gated(gate, up, activation).to(h.dtype)

@@ -12,9 +12,16 @@ from moe_ref.activations import ActivationLike
 from moe_ref.backends.cpu import cpu_experts
 from moe_ref.backends.fused import fused_experts, triton_is_fast, why_not_triton
 from moe_ref.backends.unfused import unfused_experts
-from moe_ref.grouped.linear import MATMULS
 from moe_ref.grouped.native import why_not_native
 from moe_ref.weights import ExpertWeights
+
+
+class Packed(NamedTuple):
+    """A ``Quantized`` without its tensors."""
+
+    format: str
+    shape: tuple[int, ...]
+    block: tuple[int, int]
 
 
 class Call(NamedTuple):
@@ -25,6 +32,7 @@ class Call(NamedTuple):
     num_experts: int
     activation: ActivationLike
     gradients: bool  # autograd is recording, or the call is being traced
+    packed: tuple[Packed, ...] = ()
 
 
 class Backend(NamedTuple):
@@ -36,6 +44,13 @@ class Backend(NamedTuple):
 def _why_not_fused(call: Call) -> str | None:
     if callable(call.activation):
         return f"it fuses only the named activations, got activation={call.activation!r}"
+    # Other weights are padded to sizes that the kernels take, but packed ones cannot be.
+    for _, (_, *sizes), (_, block_width) in call.packed:
+        if any(size % 8 for size in (*sizes, block_width)):
+            return (
+                "it takes packed weights whose sizes and blocks are multiples of 8, got "
+                f"{sizes} in blocks of {block_width} columns"
+            )
     return why_not_triton(call.device, call.dtype)
 
 
@@ -51,13 +66,13 @@ TABLE = {
         fused_experts, _why_not_fused, suits=lambda call: triton_is_fast(call.device, call.dtype)
     ),
     "grouped_mm": Backend(
-        partial(unfused_experts, matmul=MATMULS["grouped_mm"]),
+        partial(unfused_experts, backend="grouped_mm"),
         why_not=lambda call: why_not_native(call.device, call.dtype, call.num_experts),
         suits=lambda call: call.device.type == "cuda",  # a CPU's loop does not skip idle experts
     ),
     "cpu": Backend(cpu_experts, _why_not_cpu, suits=lambda call: not callable(call.activation)),
     "reference": Backend(
-        partial(unfused_experts, matmul=MATMULS["reference"]),
+        partial(unfused_experts, backend="reference"),
         why_not=lambda call: None,
         suits=lambda call: True,
     ),

@@ -6,8 +6,8 @@ rows go through both projections while they are still in the cache.
 
 from torch import Tensor
 
-from moe_ref._tensors import at_least_fp32, empty_if_out_of_range
-from moe_ref.permutation import plan
+from moe_ref._tensors import at_least_fp32
+from moe_ref.reorder import plan
 from moe_ref.weights.record import ExpertWeights, one_expert
 
 
@@ -30,7 +30,7 @@ def _add_in_turn(
 def _add_sorted(
     total: Tensor, x: Tensor, ids: Tensor, weights: Tensor, experts: ExpertWeights
 ) -> None:
-    layout = plan(empty_if_out_of_range(ids, experts.num_experts), experts.num_experts)
+    layout = plan(ids, experts.num_experts)
     num_rows, tokens = len(layout.slot_of_row), layout.slot_of_row // ids.shape[1]
     rows, start = x.new_empty(num_rows + 1, x.shape[1]), 0
     rows[num_rows] = 0  # what an empty slot reads

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from moe_ref._tensors import compute_dtype, empty_if_out_of_range
-from moe_ref.activations import activate
+from moe_ref.activations import apply_activation
 from moe_ref.backends.choice import choose_backend
 from moe_ref.config import Exact, MoEConfig
 from moe_ref.fold import FOLD_DTYPES, fold
 from moe_ref.grouped.loop import loop_matmul
 from moe_ref.invariant import InvariantLinear, in_tiles, order_free_matmul
-from moe_ref.permutation import permute, plan, unpermute
+from moe_ref.reorder import permute, plan, unpermute
 from moe_ref.weights import ExpertWeights
 
 
@@ -86,7 +86,7 @@ def expert_leaves(
     layout = plan(ids_TK, num_experts)
     linear = partial(exact_linear, backend="reference")
     matmul = partial(loop_matmul, group_sizes=layout.group_sizes, linear=linear)
-    tiled = partial(in_tiles, partial(activate, activation=experts.activation))
+    tiled = partial(in_tiles, partial(apply_activation, activation=experts.activation))
     rows_RD = experts._replace(activation=tiled).run(permute(x, layout), matmul)
 
     leaves = []

@@ -16,7 +16,7 @@ from moe_ref._tensors import (
     compute_dtype,
 )
 from moe_ref.activations import ActivationLike, read_activation
-from moe_ref.backends.choice import BACKENDS, TABLE, Call, choose
+from moe_ref.backends.choice import BACKENDS, TABLE, Call, Packed, choose
 from moe_ref.weights import ExpertWeights, Projection
 
 
@@ -77,7 +77,8 @@ def run_experts(
     """:func:`apply_experts` on checked inputs."""
     dtype, compiling = compute_dtype(x), torch.compiler.is_compiling()
     gradients = compiling or torch.is_grad_enabled()
-    call = (x.device, dtype, experts.num_experts, experts.activation, gradients)
+    packed = tuple([Packed(each.format, each.shape, each.block) for each in experts.packed])
+    call = (x.device, dtype, experts.num_experts, experts.activation, gradients, packed)
     # A callable is not remembered, as that would keep its model alive.
     run = (_runner if compiling or callable(experts.activation) else _known_runner)(backend, *call)
     if dtype == x.dtype:

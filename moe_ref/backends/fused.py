@@ -3,25 +3,18 @@
 import functools
 import importlib
 import os
+import sys
 
 import torch
 from torch import Tensor
 
 from moe_ref._compat import constant_when_compiling
-from moe_ref.backends.unfused import unfused_experts
-from moe_ref.grouped.linear import MATMULS
-from moe_ref.weights import ExpertWeights, LowRank, Quantized
+from moe_ref.weights import ExpertWeights
 
 
 def fused_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
     from moe_ref.kernels.ops import run_kernels
 
-    # The kernels take sizes in eights. Other weights are padded, but packed ones cannot be.
-    for weight in experts[:2]:
-        if isinstance(base := weight.base if isinstance(weight, LowRank) else weight, Quantized):
-            _, hidden_size, expert_size = experts.down.shape
-            if hidden_size % 8 or expert_size % 8 or base.block[1] % 8:
-                return unfused_experts(x, expert_ids, weights, experts, MATMULS["reference"])
     return run_kernels(x, expert_ids, weights, experts)
 
 
@@ -56,12 +49,7 @@ def why_not_triton(device: torch.device, dtype: torch.dtype) -> str | None:
 
 @constant_when_compiling
 def _interpreting() -> bool:
-    return _kernels_are_interpreted()
-
-
-@functools.cache
-def _kernels_are_interpreted() -> bool:
-    return importlib.import_module("moe_ref.kernels.numerics").INTERPRETED.value
+    return sys.modules["moe_ref.kernels.numerics"].INTERPRETED.value
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """The experts' two projections over rows that are already sorted by expert."""
 
+from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from moe_ref._checks import check_choice
@@ -11,18 +13,16 @@ from moe_ref._tensors import (
     check_sizes,
     check_tensor,
     compute_dtype,
+    is_traced,
     values_are_readable,
     weight_dtypes,
 )
 from moe_ref.activations import ActivationLike, read_activation
-from moe_ref.grouped.native import why_not_native
-from moe_ref.grouped.packed import grouped_matmul
-from moe_ref.weights.record import ExpertWeights, check_projection, project
-
-MATMULS = {
-    "reference": partial(grouped_matmul, native=False),
-    "grouped_mm": partial(grouped_matmul, native=True),
-}
+from moe_ref.grouped.loop import loop_matmul, traced_loop_matmul
+from moe_ref.grouped.native import native_matmul, why_not_native
+from moe_ref.grouped.packed import packed_matmul
+from moe_ref.weights import Quantized
+from moe_ref.weights.record import ExpertWeights, Matmul, check_projection, project
 
 
 def grouped_linear(
@@ -57,7 +57,8 @@ def grouped_linear(
         check_tensor("bias", bias, weight.shape[:2], dtypes, rows.device)
     rows = rows.to(compute_dtype(rows))
     _check_groups(rows, group_sizes, weight.shape[0], backend, validate)
-    return project(rows, weight, bias, partial(MATMULS[backend], group_sizes=group_sizes))
+    matmul = matmul_for(rows, group_sizes, backend, packed=not isinstance(weight, Tensor))
+    return project(rows, weight, bias, matmul)
 
 
 def grouped_mlp(
@@ -86,13 +87,29 @@ def grouped_mlp(
     experts.check(rows, out_size="D")
     rows = rows.to(compute_dtype(rows))
     _check_groups(rows, group_sizes, experts.num_experts, backend, validate)
-    return experts.run(rows, partial(MATMULS[backend], group_sizes=group_sizes))
+    return experts.run(rows, matmul_for(rows, group_sizes, backend, bool(experts.packed)))
+
+
+def matmul_for(rows: Tensor, group_sizes: Tensor, backend: str, packed: bool) -> Matmul:
+    """The grouped matmul for rows like these, and weights that may be ``packed``."""
+    native = backend == "grouped_mm"
+    dense: Callable[..., Tensor] = native_matmul if native else loop_matmul
+    # PyTorch traces grouped_mm only in bf16 on a GPU.
+    if is_traced(rows) and not (native and rows.is_cuda and rows.dtype == torch.bfloat16):
+        dense = traced_loop_matmul
+
+    def either(rows: Tensor, weight: Tensor | Quantized) -> Tensor:
+        if isinstance(weight, Quantized):
+            return packed_matmul(rows, weight, group_sizes, native)
+        return dense(rows, weight, group_sizes)
+
+    return either if packed else partial(dense, group_sizes=group_sizes)
 
 
 def _check_groups(
     rows: Tensor, group_sizes: Tensor, num_experts: int, backend: str, validate: bool
 ) -> None:
-    check_choice("backend", backend, MATMULS)
+    check_choice("backend", backend, ("reference", "grouped_mm"))
     check_tensor("group_sizes", group_sizes, (num_experts,), INTEGERS, rows.device)
     if validate and values_are_readable(group_sizes):
         check_sizes("group_sizes", group_sizes, rows.shape[0], exact=False)

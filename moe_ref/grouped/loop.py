@@ -7,33 +7,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_ref._tensors import is_traced
+from moe_ref.weights.quantized import Quantized, matrix_of
 
 
 def loop_matmul(
-    rows: Tensor, weight: Tensor, group_sizes: Tensor, linear: Callable[..., Tensor] = F.linear
+    rows: Tensor,
+    weight: Tensor | Quantized,
+    group_sizes: Tensor,
+    linear: Callable[[Tensor, Tensor], Tensor] = F.linear,
 ) -> Tensor:
     """One matmul per expert. Idle experts get zero gradients, since ``unbind`` fills them in."""
     sizes = group_sizes.tolist()
     *groups, unused = rows.split([*sizes, len(rows) - sum(sizes)])
-    pairs = list(zip(groups, weight.unbind(), strict=True))
+    stack = weight.unbind() if isinstance(weight, Tensor) else weight
     # With no rows at all, one empty product still ties the result to the inputs.
-    busy = [(group, matrix) for group, matrix in pairs if len(group)] or pairs[:1]
-    products = [linear(group, matrix.to(rows.dtype)) for group, matrix in busy]
-    return torch.cat([*products, products[0].new_zeros(len(unused), weight.shape[1])])
-
-
-def reference_matmul(rows: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
-    if is_traced(rows):
-        return opaque_loop_matmul(rows, weight.to(rows.dtype), group_sizes)
-    return loop_matmul(rows, weight, group_sizes)
+    busy = [expert for expert, size in enumerate(sizes) if size] or [0]
+    products = [linear(groups[e], matrix_of(stack, e).to(rows.dtype)) for e in busy]
+    return torch.cat([*products, products[0].new_zeros(len(unused), products[0].shape[1])])
 
 
 # The loop's shapes depend on the routing, which torch.compile cannot trace. As an operator it
 # is one node of known shape, so the rest of the layer compiles, once, for every routing.
 @torch.library.custom_op("moe_ref::loop_matmul", mutates_args=())
-def opaque_loop_matmul(rows: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
+def _opaque(rows: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
     return loop_matmul(rows, weight, group_sizes)
+
+
+def traced_loop_matmul(rows: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
+    return _opaque(rows, weight.to(rows.dtype), group_sizes)
 
 
 @torch.library.custom_op("moe_ref::loop_weight_grad", mutates_args=())
@@ -43,7 +44,7 @@ def _weight_grad(grad: Tensor, rows: Tensor, group_sizes: Tensor) -> Tensor:
     return torch.stack([group_grad.T @ group for group_grad, group in pairs])
 
 
-@opaque_loop_matmul.register_fake
+@_opaque.register_fake
 def _matmul_shape(rows: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
     return rows.new_empty(rows.shape[0], weight.shape[1])
 
@@ -59,7 +60,7 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
     rows, weight, sizes = ctx.saved_tensors
-    return opaque_loop_matmul(grad, weight.mT, sizes), _weight_grad(grad, rows, sizes), None
+    return _opaque(grad, weight.mT, sizes), _weight_grad(grad, rows, sizes), None
 
 
-opaque_loop_matmul.register_autograd(_backward, setup_context=_save)
+_opaque.register_autograd(_backward, setup_context=_save)

@@ -4,9 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_ref._tensors import is_traced
-from moe_ref.grouped.loop import reference_matmul
-
 _MAX_CUDA_GROUPS = 1023
 
 
@@ -26,8 +23,6 @@ def native_matmul(rows: Tensor, weight: Tensor, group_sizes: Tensor) -> Tensor:
     PyTorch has a kernel for bf16 on sm_90 and sm_100, which leaves the sizes on the device.
     Anywhere else the call copies them to the host, and loops.
     """
-    if is_traced(rows) and not (rows.is_cuda and rows.dtype == torch.bfloat16):
-        return reference_matmul(rows, weight, group_sizes)  # PyTorch traces no other dtype
     weight = weight.to(rows.dtype)
     num_rows, (_, out_size, in_size) = rows.shape[0], weight.shape
     if num_rows == 0:

@@ -7,20 +7,17 @@ Backward widens them again. All that happens inside one operator, so that neithe
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from moe_ref.grouped.loop import reference_matmul
+from moe_ref.grouped.loop import loop_matmul
 from moe_ref.grouped.native import native_matmul
 from moe_ref.weights.formats import FORMATS
-from moe_ref.weights.quantized import Quantized, expand
+from moe_ref.weights.quantized import Quantized
 
 
-def grouped_matmul(
-    rows: Tensor, weight: Tensor | Quantized, group_sizes: Tensor, native: bool
-) -> Tensor:
+def packed_matmul(rows: Tensor, weight: Quantized, group_sizes: Tensor, native: bool) -> Tensor:
     """By PyTorch's ``grouped_mm`` if ``native``, or else by a loop."""
-    if isinstance(weight, Tensor):
-        return (native_matmul if native else reference_matmul)(rows, weight, group_sizes)
     tensors = (group_sizes, weight.codes, weight.scales, weight.row_scales)
     return _packed_matmul(rows, *tensors, weight.format, *weight.block, native, False)
 
@@ -42,12 +39,7 @@ def _packed_matmul(
     if native:
         wide = weight.dequantize(rows.dtype)
         return native_matmul(rows, wide.mT if backward else wide, group_sizes).contiguous()
-    out, start = rows.new_zeros(len(rows), weight.shape[2 if backward else 1]), 0
-    for expert, size in enumerate(group_sizes.tolist()):
-        if size:
-            group, wide = slice(start, start := start + size), expand(weight, expert).to(rows.dtype)
-            out[group] = rows[group] @ (wide if backward else wide.T)
-    return out
+    return loop_matmul(rows, weight, group_sizes, torch.matmul if backward else F.linear)
 
 
 @_packed_matmul.register_fake

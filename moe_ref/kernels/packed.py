@@ -85,7 +85,7 @@ def _load_words(
 
 
 @triton.jit
-def _load_scales(
+def load_scales(
     scales_ptr: tl.tensor, expert: tl.tensor, rows: tl.tensor, k: tl.tensor, P: tl.constexpr
 ) -> tl.tensor:
     """The scale of each run of the columns from ``k`` on, as it is stored."""
@@ -100,7 +100,7 @@ def _load_scales(
 
 
 @triton.jit
-def _as_fp32(scales: tl.tensor, P: tl.constexpr) -> tl.tensor:
+def as_fp32(scales: tl.tensor, P: tl.constexpr) -> tl.tensor:
     if P.scale == "e8m0":  # an fp32's exponent; the least of them is a subnormal
         return tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     elif P.scale == "e4m3":
@@ -151,11 +151,11 @@ def packed_product(
     # bf16 multiplies two numbers an instruction. It holds every code, but not every scale.
     NARROW: tl.constexpr = tl.bfloat16 == DTYPE and not INTERPRETED and (LATE or P.scale != "float")
     total = tl.zeros((inputs.shape[0], rows.shape[0]), tl.float32)
-    following = _load_scales(scales_ptr, expert, rows, 0, P)
+    following = load_scales(scales_ptr, expert, rows, 0, P)
     for k in range(0, P.depth, P.step):
         # Triton loads ahead only what is wide and aligned, which the scales are not.
-        scales = _as_fp32(following, P)
-        following = _load_scales(scales_ptr, expert, rows, k + P.step, P)
+        scales = as_fp32(following, P)
+        following = load_scales(scales_ptr, expert, rows, k + P.step, P)
         words = _load_words(words_ptr, expert, rows, k, P)
         pointers, inside = point_at(x_ptr, inputs, real, k, P.depth, P.step)
         hands = _deal(tl.load(pointers, mask=inside, other=0.0), P.per_word // 2)
@@ -185,7 +185,7 @@ def expand_kernel(
     rows, columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), k + tl.arange(0, P.step)
     if tl.load(starts_ptr + expert) < tl.load(starts_ptr + expert + 1):
         words = _load_words(words_ptr, expert, rows, k, P)
-        scales = _as_fp32(_load_scales(scales_ptr, expert, rows, k, P), P)
+        scales = as_fp32(load_scales(scales_ptr, expert, rows, k, P), P)
         lines, real = (expert.to(tl.int64) * P.height + rows)[:, None], rows[:, None] < P.height
         if row_scales_ptr is not None:
             scales *= tl.load(row_scales_ptr + lines, mask=real)

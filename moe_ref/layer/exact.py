@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_ref._compat import as_result
 from moe_ref._tensors import INTEGERS, check_tensor, compute_dtype
-from moe_ref.activations import activate
+from moe_ref.activations import apply_activation
 from moe_ref.backends.exact import (
     exact_backend,
     exact_dtype,
@@ -84,10 +84,10 @@ class ExactSharedExpert(SharedExpert):
         dtype = compute_dtype(x)
 
         def linear(rows: Tensor, weight: Tensor) -> Tensor:
-            return exact_linear(rows.to(dtype), weight.to(dtype), self.backend)
+            return exact_linear(rows, weight.to(dtype), self.backend)
 
         rows = x.to(dtype)
-        a = in_tiles(lambda h: activate(h, self.activation), linear(rows, first_proj))
+        a = in_tiles(lambda h: apply_activation(h, self.activation), linear(rows, first_proj))
         y = linear(a, down_proj)
         if self.gate is not None:
             y = y * in_tiles(torch.sigmoid, linear(rows, self._gate_weight()))

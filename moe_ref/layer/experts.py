@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_ref._tensors import autocast_dtype, check_tensor, values_are_readable
-from moe_ref.activations import activate
+from moe_ref.activations import apply_activation
 from moe_ref.backends.choice import choose_backend
 from moe_ref.backends.experts import check_expert_inputs, run_experts
 from moe_ref.backends.sparse import run_filled_slots
@@ -116,7 +116,7 @@ class SharedExpert(_TwoProjections):
         """What the second projection receives."""
         first_proj = getattr(self, self._names[0])
         check_input(x, first_proj)
-        return activate(F.linear(x, first_proj), self.activation)
+        return apply_activation(F.linear(x, first_proj), self.activation)
 
     def forward(self, x: Tensor) -> Tensor:
         y = F.linear(self.hidden(x), self.down_proj)  # type: ignore[arg-type]

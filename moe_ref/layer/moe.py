@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -131,15 +132,15 @@ class MoELayer(nn.Module):
             y_TD = transport.combine(self.experts(*sent.wait()), sent)
             return y_TD if shared_TD is None else y_TD + tokens.without_padding(shared_TD)
 
-        y_TD = self._run(mix, tokens.x_TD, routing.kept_ids, routing.weights)
+        y_TD = self._as_set_up(mix)(tokens.x_TD, routing.kept_ids, routing.weights)
         load = count_slots(routing.expert_ids, config.num_experts)
         loss = auxiliary_loss(routing, load, tokens, config)
         return MoEOutput(tokens.restore(y_TD), loss, routing, load)
 
-    def _run(self, mix: Callable[..., Tensor], *slots: Tensor) -> Tensor:
-        """``mix(*slots)``, outside a compiled graph if it has collectives, and maybe recomputed."""
+    def _as_set_up(self, mix: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """``mix``, kept out of a compiled graph if it has collectives, and maybe recomputed."""
         mix = mix if isinstance(self._transport, Local) else as_written(mix)
-        return mix(*slots) if self._recompute is None else self._recompute(mix, *slots)
+        return mix if self._recompute is None else partial(self._recompute, mix)
 
     @torch.no_grad()
     def update_bias(self, load: Tensor) -> None:

@@ -21,7 +21,7 @@ from moe_ref.fold import FOLD_DTYPES, check_partials
 from moe_ref.parallel.collectives import InFlight, all_gather, all_to_all, expert_mesh
 from moe_ref.parallel.handshake import check_agreement, exchange_counts
 from moe_ref.parallel.send_plan import TRANSPORTS, SendPlan, find_places, lay_out
-from moe_ref.permutation import permute, unpermute
+from moe_ref.reorder import permute, unpermute
 
 CHUNK_BYTES = 2**28
 

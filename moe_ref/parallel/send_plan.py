@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moe_ref.permutation import Plan
+from moe_ref.reorder import Plan
 
 TRANSPORTS = ("all_to_all", "all_gather")
 

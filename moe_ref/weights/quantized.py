@@ -1,5 +1,6 @@
 """A projection that is stored in 8 or 4 bits a weight."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -91,12 +92,14 @@ class Quantized:
             raise TypeError(f"dtype must be one of {FLOATS}, got {dtype!r}")
         out = torch.empty(self.shape, dtype=dtype, device=self.device)
         for expert in range(len(out)):
-            out[expert] = expand(self, expert)
+            out[expert] = matrix_of(self, expert)
         return out
 
 
-def expand(weight: Quantized, expert: int) -> Tensor:
-    """One expert's ``[out, in]`` matrix, in fp32."""
+def matrix_of(weight: Quantized | Tensor | Sequence[Tensor], expert: int) -> Tensor:
+    """One expert's ``[out, in]`` matrix. A packed one is widened to fp32."""
+    if not isinstance(weight, Quantized):
+        return weight[expert]
     values = FORMATS[weight.format].decode(weight.codes[expert])
     scales = _spread(weight.scales[expert], weight.block, values.shape)
     if weight.row_scales is not None:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from moe_ref._checks import check_shape
 from moe_ref._tensors import check_tensor, weight_dtypes
-from moe_ref.activations import ActivationLike, activate
+from moe_ref.activations import apply_activation
 from moe_ref.config import Activation
 from moe_ref.weights.low_rank import LowRank
-from moe_ref.weights.quantized import Quantized, expand
+from moe_ref.weights.quantized import Quantized, matrix_of
 
 Projection = Tensor | Quantized | LowRank
 # Multiplies each row by its expert's matrix, out of a stack [E, out, in], in the rows' dtype.
@@ -26,26 +26,32 @@ class ExpertWeights(NamedTuple):
     down: Projection  # [E, D, F]
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
-    activation: ActivationLike
+    activation: Activation | Callable[[Tensor], Tensor]
     interleaved: bool = False  # gate and up rows alternate
 
     @property
     def num_experts(self) -> int:
         return self.down.shape[0]
 
+    @property
+    def packed(self) -> list[Quantized]:
+        """Those of the two projections that are stored packed."""
+        return [base for base in map(base_of, self[:2]) if isinstance(base, Quantized)]
+
     def run(self, rows: Tensor, matmul: Matmul) -> Tensor:
         """Project, activate, project. Only ``matmul`` knows which expert a row belongs to."""
-        return project(self._activated(rows, matmul), self.down, self.down_bias, matmul)
+        h = project(rows, self.gate_up, self.gate_up_bias, matmul)
+        return project(self._activate(h), self.down, self.down_bias, matmul)
 
     def hidden(self, expert: int, rows: Tensor) -> Tensor:
         """What one expert's second projection receives for ``rows``."""
-        return self._activated(rows, one_expert(expert))
+        return self._activate(project(rows, self.gate_up, self.gate_up_bias, one_expert(expert)))
 
-    def _activated(self, rows: Tensor, matmul: Matmul) -> Tensor:
-        h = project(rows, self.gate_up, self.gate_up_bias, matmul)
-        a = activate(h, self.activation, interleaved=self.interleaved)
-        if callable(self.activation):
-            check_tensor("the activation's result", a, (h.shape[0], self.down.shape[2]))
+    def _activate(self, h: Tensor) -> Tensor:
+        if not callable(self.activation):
+            return apply_activation(h, self.activation, self.interleaved)
+        a = self.activation(h)
+        check_tensor("the activation's result", a, (h.shape[0], self.down.shape[2]))
         return a
 
     def check(self, rows: Tensor, out_size: int | str) -> None:
@@ -77,11 +83,11 @@ def project(rows: Tensor, weight: Projection, bias: Tensor | None, matmul: Matmu
 
 
 def one_expert(expert: int) -> Matmul:
-    def matmul(rows: Tensor, weight: Tensor | Quantized) -> Tensor:
-        matrix = expand(weight, expert) if isinstance(weight, Quantized) else weight[expert]
-        return F.linear(rows, matrix.to(rows.dtype))
+    return lambda rows, weight: F.linear(rows, matrix_of(weight, expert).to(rows.dtype))
 
-    return matmul
+
+def base_of(weight: Projection) -> Tensor | Quantized:
+    return weight.base if isinstance(weight, LowRank) else weight
 
 
 def check_projection(
@@ -91,8 +97,7 @@ def check_projection(
     dtypes: Sequence[torch.dtype],
     device: torch.device,
 ) -> None:
-    base = weight.base if isinstance(weight, LowRank) else weight
-    if isinstance(base, Quantized):  # which widens to any dtype
+    if isinstance(base := base_of(weight), Quantized):  # which widens to any dtype
         check_tensor(name, base.codes, None, None, device)
     else:
         check_tensor(name, base, None, dtypes, device)

@@ -58,12 +58,19 @@ def test_outputs_and_gradients(format, backend, device):
         (CASES["one token"], "int4", torch.bfloat16, BOTH[1:], 0),
         (CASES["one token"], "nvfp4", torch.float16, BOTH, 0),
         (CASES["no tokens"], "fp8_block", torch.float32, BOTH, 0),
-        (Case(hidden_size=6, expert_size=10), "int4", torch.float32, BOTH, 3),
     ],
 )
 def test_with_adapters_biases_and_other_dtypes(case, format, dtype, names, rank, backend, device):
     limit = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}[dtype]
     assert worst_error(*pack(case, format, dtype, device, names, rank), backend) < limit
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference", "grouped_mm"])
+def test_sizes_that_the_kernels_cannot_read_run_on_another_backend(backend, device):
+    odd = pack(Case(hidden_size=6, expert_size=10), "int4", torch.float32, device, rank=3)
+    assert worst_error(*odd, backend) < 1e-5
+    with pytest.raises(ValueError, match=r"multiples of 8, got \[20, 6\] in blocks of 32"):
+        apply_experts(**odd[0], backend="triton")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

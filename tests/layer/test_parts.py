@@ -1,6 +1,8 @@
 """The layer's parts can be replaced or wrapped: a user's router, adapters, hooks, subclasses."""
 
 import copy
+import sys
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -241,3 +243,34 @@ def test_expert_choice_keeps_about_what_top_k_keeps():
 
     by_expert = RouterConfig(selection="expert_choice", normalize=False)
     assert kept_bytes(by_expert) < 1.5 * kept_bytes(RouterConfig(normalize=False))
+
+
+def package_calls(call):
+    """For each call of a function of the package: the names of those above it, and its locals."""
+    calls = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith("moe_ref"):
+            arguments, path = dict(frame.f_locals), []
+            while frame is not None:
+                if frame.f_globals["__name__"].startswith("moe_ref"):
+                    path.insert(0, frame.f_code.co_name)
+                frame = frame.f_back
+            calls.append((path, arguments))
+
+    sys.setprofile(note)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+def test_the_matmul_is_a_short_way_down_and_nothing_is_checked_behind_the_door():
+    layer = MoELayer(MoEConfig(hidden_size=8, expert_size=4, num_experts=3, top_k=2))
+    calls = package_calls(lambda: layer(torch.randn(7, 8)))
+    (way,) = {tuple(path[1:]) for path, _ in calls if path[-1] == "loop_matmul"}
+    assert len(way) <= 7, way
+    checks = [(path, found["name"]) for path, found in calls if path[-1] == "check_tensor"]
+    assert checks and not [each for each in checks if "run_experts" in each[0]]
+    assert Counter(name for _, name in checks)["down_proj"] <= 1
