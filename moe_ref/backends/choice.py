@@ -14,6 +14,7 @@ from moe_ref.backends.fused import fused_experts, triton_is_fast, why_not_triton
 from moe_ref.backends.unfused import unfused_experts
 from moe_ref.grouped.native import why_not_native
 from moe_ref.weights import ExpertWeights
+from moe_ref.weights.formats import FORMATS
 
 
 class Packed(NamedTuple):
@@ -33,6 +34,7 @@ class Call(NamedTuple):
     activation: ActivationLike
     gradients: bool  # autograd is recording, or the call is being traced
     packed: tuple[Packed, ...] = ()
+    adapted: bool = False  # a projection is a LowRank
 
 
 class Backend(NamedTuple):
@@ -54,6 +56,20 @@ def _why_not_fused(call: Call) -> str | None:
     return why_not_triton(call.device, call.dtype)
 
 
+def _why_not_fp8(call: Call) -> str | None:
+    if call.gradients or call.adapted:
+        return "it is for eager calls under torch.no_grad(), with no adapters"
+    if len(call.packed) < 2 or any(FORMATS[each.format].bits != 8 for each in call.packed):
+        return f"both projections must be packed in FP8, got {[p.format for p in call.packed]}"
+    for _, (_, _, depth), (height, width) in call.packed:
+        if depth % 16 or (width < depth and (height % 128 or width % 128)):
+            return (
+                "it takes rows of a multiple of 16 weights, with one scale each or in blocks of "
+                f"multiples of 128, got {depth} in blocks of {height} x {width}"
+            )
+    return _why_not_fused(call) or why_not_triton(call.device, call.dtype, (8, 9))
+
+
 def _why_not_cpu(call: Call) -> str | None:
     if call.device.type != "cpu":
         return f"it needs a CPU, got device {call.device}"
@@ -64,6 +80,9 @@ def _why_not_cpu(call: Call) -> str | None:
 TABLE = {
     "triton": Backend(
         fused_experts, _why_not_fused, suits=lambda call: triton_is_fast(call.device, call.dtype)
+    ),
+    "triton_fp8": Backend(  # it rounds the activations, so only its name selects it
+        partial(fused_experts, in_fp8=True), _why_not_fp8, suits=lambda call: False
     ),
     "grouped_mm": Backend(
         partial(unfused_experts, backend="grouped_mm"),

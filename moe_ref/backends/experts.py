@@ -17,7 +17,7 @@ from moe_ref._tensors import (
 )
 from moe_ref.activations import ActivationLike, read_activation
 from moe_ref.backends.choice import BACKENDS, TABLE, Call, Packed, choose
-from moe_ref.weights import ExpertWeights, Projection
+from moe_ref.weights import ExpertWeights, LowRank, Projection
 
 
 def apply_experts(
@@ -51,7 +51,8 @@ def apply_experts(
         gate_up_bias: ``[E, 2F]``, or ``[E, F]``.
         down_bias: ``[E, D]``.
         interleaved: Gate and up alternate in ``gate_up_proj`` and its bias, gate first.
-        backend: ``"auto"``, ``"triton"``, ``"grouped_mm"``, ``"cpu"`` or ``"reference"``.
+        backend: ``"auto"``, ``"triton"``, ``"grouped_mm"``, ``"cpu"`` or ``"reference"``; or
+            ``"triton_fp8"``, which also rounds the activations to FP8.
         validate: Raise on an id outside ``0..E``. The check is a host sync on a GPU. Without
             it, and while compiling or capturing a graph, such an id counts as empty.
 
@@ -78,7 +79,8 @@ def run_experts(
     dtype, compiling = compute_dtype(x), torch.compiler.is_compiling()
     gradients = compiling or torch.is_grad_enabled()
     packed = tuple([Packed(each.format, each.shape, each.block) for each in experts.packed])
-    call = (x.device, dtype, experts.num_experts, experts.activation, gradients, packed)
+    adapted = isinstance(experts.gate_up, LowRank) or isinstance(experts.down, LowRank)
+    call = (x.device, dtype, experts.num_experts, experts.activation, gradients, packed, adapted)
     # A callable is not remembered, as that would keep its model alive.
     run = (_runner if compiling or callable(experts.activation) else _known_runner)(backend, *call)
     if dtype == x.dtype:

@@ -12,10 +12,12 @@ from moe_ref._compat import constant_when_compiling
 from moe_ref.weights import ExpertWeights
 
 
-def fused_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
+def fused_experts(
+    x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, in_fp8: bool = False
+) -> Tensor:
     from moe_ref.kernels.ops import run_kernels
 
-    return run_kernels(x, expert_ids, weights, experts)
+    return run_kernels(x, expert_ids, weights, experts, in_fp8=in_fp8)
 
 
 def triton_is_fast(device: torch.device, dtype: torch.dtype) -> bool:
@@ -24,13 +26,15 @@ def triton_is_fast(device: torch.device, dtype: torch.dtype) -> bool:
 
 def wants_triton(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the stages around the experts should use their kernels too."""
-    if backend == "triton":
+    if backend in ("triton", "triton_fp8"):
         return not why_not_triton(device, dtype)
     return backend == "auto" and triton_is_fast(device, dtype)
 
 
 @constant_when_compiling
-def why_not_triton(device: torch.device, dtype: torch.dtype) -> str | None:
+def why_not_triton(
+    device: torch.device, dtype: torch.dtype, least: tuple[int, int] = (8, 0)
+) -> str | None:
     if dtype == torch.float64:
         return f"it takes bf16, fp16 or fp32, got {dtype}"
     if failure := _load_kernels():
@@ -42,8 +46,8 @@ def why_not_triton(device: torch.device, dtype: torch.dtype) -> str | None:
             f"it needs an NVIDIA GPU, got device {device}. To run the kernels slowly on a CPU, "
             "set TRITON_INTERPRET=1 before Triton is first imported"
         )
-    if (capability := _capability(device)) < (8, 0):
-        return f"it needs compute capability 8.0 or more, got {capability}"
+    if (capability := _capability(device)) < least:
+        return f"it needs compute capability {least[0]}.{least[1]} or more, got {capability}"
     return None
 
 

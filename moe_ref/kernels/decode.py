@@ -15,12 +15,18 @@ from moe_ref.kernels.hardware import ceil_div, power_of_two
 from moe_ref.kernels.launch import launch
 from moe_ref.kernels.layout import load_ids
 from moe_ref.kernels.numerics import dot, round_to
-from moe_ref.kernels.packed import describe_packed, packed_product, packed_tiles
+from moe_ref.kernels.packed import describe_packed, packed_product
 from moe_ref.kernels.rows import point_at
-from moe_ref.kernels.tiling import Target, Tiles
+from moe_ref.kernels.tiling import Target, decode_tiles
 from moe_ref.weights import Quantized
+from moe_ref.weights.formats import FORMATS
 
 MAX_SLOTS = 512
+
+
+def are_few(expert_ids: Tensor, num_experts: int) -> bool:
+    """Past a few slots an expert, the tiled kernels read the weights just as fast."""
+    return expert_ids.numel() <= min(MAX_SLOTS, 8 * num_experts)
 
 
 @triton.jit
@@ -52,6 +58,7 @@ def decode_kernel(
     PRECISION: tl.constexpr,
     BLOCK_SLOTS: tl.constexpr,
     BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
@@ -66,8 +73,8 @@ def decode_kernel(
     weight_rows = lanes if INTERLEAVED else lanes // HALVES + lanes % HALVES * N
     in_range = lanes < HALVES * N
 
-    for done in range(0, count, 16):  # 16 rows is the least that a tensor core takes
-        ranks = done + tl.arange(0, 16)
+    for done in range(0, count, BLOCK_M):
+        ranks = done + tl.arange(0, BLOCK_M)
         slots = tl.sum((seen[None, :] <= ranks[:, None]).to(tl.int32), axis=1)
         inputs, filled = slots // SLOTS_PER_INPUT, ranks < count
         if PACKING is not None:
@@ -75,7 +82,7 @@ def decode_kernel(
             h = packed_product(x_ptr, inputs, filled, *packed, row_scales_ptr, PACKING, PRECISION)
         else:
             starts = expert.to(tl.int64) * STRIDES[0] + weight_rows.to(tl.int64) * STRIDES[1]
-            h = tl.zeros((16, BLOCK_N), tl.float32)
+            h = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             for k in range(0, DEPTH, BLOCK_K):
                 depths = (k + tl.arange(0, BLOCK_K))[:, None]
                 offsets = starts[None, :] + depths.to(tl.int64) * STRIDES[2]
@@ -87,7 +94,7 @@ def decode_kernel(
             bias = tl.load(bias_ptr + expert * HALVES * N + weight_rows, mask=in_range, other=0.0)
             h += bias.to(tl.float32)[None, :]
         if HALVES == 2:
-            gate, up = h.reshape(16, BLOCK_N // 2, 2).split()
+            gate, up = h.reshape(BLOCK_M, BLOCK_N // 2, 2).split()
             out = gated(gate, up, ACT)[0]
         else:
             out = h if ACT is None else curve(h, ACT)[0]
@@ -113,10 +120,10 @@ def decode_projection(
     halves = 2 if activation is not None and activation.gated else 1
     out = x.new_empty(num_slots, width // halves)
     if isinstance(weight, Quantized):
-        tiles, strides = packed_tiles(target, weight), None
+        tiles, strides = decode_tiles(target, FORMATS[weight.format].bits), None
         *pointers, packing = describe_packed(weight, tiles.k)
     else:
-        tiles, strides = Tiles(16, 64, 256 // x.element_size(), warps=4, stages=4), weight.stride()
+        tiles, strides = decode_tiles(target, 8 * x.element_size()), weight.stride()
         pointers, packing = [weight, None, None], None
     launch(
         decode_kernel,
@@ -139,9 +146,9 @@ def decode_projection(
         PRECISION=target.precision,
         BLOCK_SLOTS=128 if num_slots <= 128 else MAX_SLOTS,
         BLOCK_E=max(32, power_of_two(num_experts)),
-        BLOCK_N=tiles.n,
         BLOCK_K=tiles.k,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        # A processor has 65,536 registers for all its programs.
+        maxnreg=65536 // (32 * tiles.warps * tiles.programs) if tiles.programs > 1 else None,
+        **tiles.options(),
     )
     return out

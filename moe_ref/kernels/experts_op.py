@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from moe_ref.config import Activation
-from moe_ref.kernels import passes
+from moe_ref.kernels import fp8, passes
 from moe_ref.kernels.blocks import is_transposed
-from moe_ref.kernels.decode import MAX_SLOTS
+from moe_ref.kernels.decode import are_few
 from moe_ref.kernels.launch import taped
 from moe_ref.kernels.layout import Layout, empty_tables, fill_layout, make_layout, rows_for
 from moe_ref.kernels.operators import operator
@@ -124,12 +124,17 @@ def _forward(
         tables, h = _kept_for_backward(inputs)
         layout = fill_layout(tables, ids, num_experts)
         return [passes.forward(inputs, options, layout, target, h), tables, h]
-    # Past a few slots an expert, the tiled kernels read the weights just as fast. Exact mode
-    # needs the same tiles for any batch.
-    few = ids.numel() <= min(MAX_SLOTS, 8 * num_experts) and not options.contributors
+    few = are_few(ids, num_experts) and not options.contributors  # exact mode has one tiling
     if few and inputs.gate_up_a is None and inputs.down_a is None:
         return [passes.decode(inputs, options, target)]
     return [passes.forward(inputs, options, make_layout(ids, num_experts), target, None)]
+
+
+def fp8_forward(inputs: Inputs, options: Options) -> Tensor:
+    """Eager and without gradients, so it needs no operator."""
+    with torch.cuda.device_of(inputs.x):
+        tensors, packing = flatten(inputs)
+        return fp8.forward(_inputs(tensors, tuple(packing)), options, Target.of(inputs.x))
 
 
 def _backward_shapes(tensors: list[Any], needed: list[bool], *options: Any) -> list[Tensor]:

@@ -30,6 +30,10 @@ def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    elif INTERPRETED and dtype == tl.float8e4nv:  # a large term pushes the finer bits out
+        power = (x.to(tl.uint32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        large = tl.maximum(power, 2.0**-6) * (1.5 * 2**20)
+        return (x + large - large).to(dtype)
     else:
         return x.to(dtype)
 

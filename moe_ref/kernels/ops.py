@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_ref._compat import take_saved_tensors
-from moe_ref.kernels.experts_op import backward_op, flatten, forward_op, pack
+from moe_ref.kernels.decode import are_few
+from moe_ref.kernels.experts_op import backward_op, flatten, forward_op, fp8_forward, pack
 from moe_ref.kernels.passes import Inputs, Options
 from moe_ref.weights import ExpertWeights, LowRank, Projection, Quantized
 
@@ -17,7 +18,12 @@ _MAX_SLOTS = 2**30
 
 
 def run_kernels(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, contributors: int = 0
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    experts: ExpertWeights,
+    contributors: int = 0,
+    in_fp8: bool = False,
 ) -> Tensor:
     """``apply_experts`` on checked inputs. With ``contributors``, exact mode's ``[C, T, D]``."""
     if (num_slots := expert_ids.numel()) > _MAX_SLOTS:
@@ -33,8 +39,10 @@ def run_kernels(
     if hidden_size % 8 or expert_size % 8:
         inputs = _pad_sizes(inputs, experts.interleaved)
 
-    options = pack(Options(experts.activation, experts.interleaved, contributors))  # type: ignore[arg-type]
-    tensors, packing = flatten(inputs)
+    chosen = Options(experts.activation, experts.interleaved, contributors)  # type: ignore[arg-type]
+    if in_fp8 and not are_few(expert_ids, down.shape[0]):  # a few tokens only wait for the weights
+        return fp8_forward(inputs, chosen)
+    options, (tensors, packing) = pack(chosen), flatten(inputs)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         y = _FusedExperts.apply((*options, packing), *tensors)
     else:

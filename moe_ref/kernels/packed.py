@@ -18,18 +18,12 @@ from moe_ref.kernels.launch import launch
 from moe_ref.kernels.layout import Layout
 from moe_ref.kernels.numerics import INTERPRETED, dot, round_to
 from moe_ref.kernels.rows import point_at
-from moe_ref.kernels.tiling import Target, Tiles
+from moe_ref.kernels.tiling import Tiles
 from moe_ref.weights import Quantized
 from moe_ref.weights.formats import E4M3, E8M0, FORMATS
 
 _SCALES = {E4M3: "e4m3", E8M0: "e8m0", torch.bfloat16: "bf16"}
 EXPAND = Tiles(1, 32, 256, warps=4, stages=1)  # one program widens n rows by k columns
-
-
-def packed_tiles(target: Target, weight: Quantized) -> Tiles:
-    """For decoding. With 16-bit inputs, a step reads 128 bytes of each row."""
-    depth = 2048 // FORMATS[weight.format].bits // target.element_size
-    return Tiles(16, 64, depth, warps=4, stages=3)
 
 
 @dataclass(frozen=True)
@@ -100,6 +94,17 @@ def load_scales(
 
 
 @triton.jit
+def scale_at(
+    scales_ptr: tl.tensor, expert: tl.tensor, row: tl.tensor, k: tl.tensor, P: tl.constexpr
+) -> tl.tensor:
+    """The scale of one weight, in fp32. Past the end of the row, it is 0."""
+    DOWN: tl.constexpr = (P.height + P.block_height - 1) // P.block_height
+    ACROSS: tl.constexpr = (P.depth + P.block_depth - 1) // P.block_depth
+    block = (expert * DOWN + row // P.block_height) * ACROSS + k // P.block_depth
+    return as_fp32(tl.load(scales_ptr + block, mask=k < P.depth, other=0), P)
+
+
+@triton.jit
 def as_fp32(scales: tl.tensor, P: tl.constexpr) -> tl.tensor:
     if P.scale == "e8m0":  # an fp32's exponent; the least of them is a subnormal
         return tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
@@ -131,7 +136,7 @@ def _deal(x: tl.tensor, HANDS: tl.constexpr) -> tuple[tl.tensor, ...]:
 @triton.jit
 def packed_product(
     x_ptr: tl.tensor,
-    inputs: tl.tensor,  # [16] rows of x
+    inputs: tl.tensor,  # a few rows of x
     real: tl.tensor,
     words_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -144,13 +149,14 @@ def packed_product(
     """``x[inputs] @ weight[expert, rows].T``.
 
     A sum can be taken in any order. So the codes stay in the order in which they come out of the
-    words, and the columns of x, which are far fewer, are dealt out to match.
+    words, and the columns of x, which are far fewer, are dealt out to match. The weights are the
+    left operand, the only one that Hopper's tensor cores take straight from registers.
     """
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     LATE: tl.constexpr = P.run == P.step  # one scale for the step: apply it to the product
     # bf16 multiplies two numbers an instruction. It holds every code, but not every scale.
     NARROW: tl.constexpr = tl.bfloat16 == DTYPE and not INTERPRETED and (LATE or P.scale != "float")
-    total = tl.zeros((inputs.shape[0], rows.shape[0]), tl.float32)
+    total = tl.zeros((rows.shape[0], inputs.shape[0]), tl.float32)
     following = load_scales(scales_ptr, expert, rows, 0, P)
     for k in range(0, P.depth, P.step):
         # Triton loads ahead only what is wide and aligned, which the scales are not.
@@ -163,11 +169,11 @@ def packed_product(
         for n in tl.static_range(P.per_word // 2):
             w = _decode(words, n, P, tl.bfloat16 if NARROW else tl.float32)
             w = round_to(w if LATE else _scaled(w, scales), DTYPE)
-            product = dot(hands[n], w.reshape(w.shape[0], 2 * w.shape[1]).T, product, PRECISION)
-        total = total + product * scales.T if LATE else product
+            product = dot(w.reshape(w.shape[0], 2 * w.shape[1]), hands[n].T, product, PRECISION)
+        total = total + product * scales if LATE else product
     if row_scales_ptr is not None:
-        total *= tl.load(row_scales_ptr + expert * P.height + rows, mask=rows < P.height)[None, :]
-    return total
+        total *= tl.load(row_scales_ptr + expert * P.height + rows, mask=rows < P.height)[:, None]
+    return total.T
 
 
 @triton.jit

@@ -118,3 +118,21 @@ def weight_grad_tiles(
     # Three programs on a processor hide each other's stores, and a gather of the wider operand.
     short = Tiles(128, min(128, long.n), 32, warps=4, stages=5 if any(gathers) else 3, programs=3)
     return short, short if gathers[1] else long
+
+
+def decode_tiles(target: Target, bits: int) -> Tiles:
+    """For weights of this many bits. ``m`` slots pass an expert's weights at once."""
+    if bits == 4 and target.element_size == 2:  # unpacking takes long: more programs hide the loads
+        return Tiles(16, 64, 256, warps=4, stages=4, programs=4)
+    if bits <= 8:
+        return Tiles(16, 64, 2048 // bits // target.element_size, warps=4, stages=3)
+    return Tiles(16, 64, 256 // target.element_size, warps=4, stages=4)
+
+
+def fp8_tiles(target: Target, in_blocks: bool) -> Tiles:
+    """Scales in blocks need a second accumulator, which leaves room for half the columns."""
+    if target.card.capability != 90:
+        return Tiles(128, 128, 128, warps=8, stages=3, parts=4)
+    if in_blocks:
+        return Tiles(128, 128, 128, warps=8, stages=4)
+    return Tiles(128, 256, 128, warps=8, stages=4 if target.element_size == 2 else 3, parts=4)

@@ -117,6 +117,21 @@ def launch_packed(format, height, depth):
     decode.decode_projection(x, ids, weight, None, Target.of(x), Activation("swiglu"))
 
 
+def launch_fp8(format):
+    import torch
+
+    from moe_ref import Activation
+    from moe_ref.kernels import fp8, passes
+    from moe_ref.kernels.tiling import Target
+    from moe_ref.weights import quantize
+
+    x = torch.empty(4096, 2048, device="meta", dtype=torch.bfloat16)
+    ids = x.new_empty(4096, 8, dtype=torch.int64)
+    projections = [quantize(x.new_empty(2, n, 2048), format) for n in (4096, 2048)]
+    inputs = passes.Inputs(x, ids, ids.float(), *projections)
+    fp8.forward(inputs, passes.Options(Activation("swiglu")), Target.of(x))
+
+
 def launch_everything(thorough):
     """Every kernel at real sizes. `thorough` adds the other dtypes, layouts and tile rules."""
     import torch
@@ -151,4 +166,6 @@ if __name__ == "__main__":
     os.environ.pop("TRITON_INTERPRET", None)
     with compiling_for(int(sys.argv[1])) as kernels:
         launch_everything(thorough="--thorough" in sys.argv)
+        for format in ("fp8_row", "fp8_block") if int(sys.argv[1]) >= 89 else ():
+            launch_fp8(format)
     print(json.dumps([resources(kernel) for kernel in dict.fromkeys(kernels)]))
