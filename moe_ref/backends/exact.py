@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from moe_ref._tensors import compute_dtype, empty_if_out_of_range
-from moe_ref.activations import apply_activation
 from moe_ref.backends.choice import choose_backend
 from moe_ref.config import Exact, MoEConfig
 from moe_ref.fold import FOLD_DTYPES, fold
@@ -86,7 +85,7 @@ def expert_leaves(
     layout = plan(ids_TK, num_experts)
     linear = partial(exact_linear, backend="reference")
     matmul = partial(loop_matmul, group_sizes=layout.group_sizes, linear=linear)
-    tiled = partial(in_tiles, partial(apply_activation, activation=experts.activation))
+    tiled = partial(in_tiles, experts.activate)
     rows_RD = experts._replace(activation=tiled).run(permute(x, layout), matmul)
 
     leaves = []

@@ -13,6 +13,6 @@ def unfused_experts(
     """The expert block in its four stages: plan, permute, grouped MLP, unpermute."""
     layout = plan(expert_ids, experts.num_experts)
     rows_RD = permute(x, layout)
-    matmul = matmul_for(rows_RD, layout.group_sizes, backend, packed=bool(experts.packed))
+    matmul = matmul_for(rows_RD, layout.group_sizes, backend, packed=len(experts.packed) > 0)
     rows_RD = experts.run(rows_RD, matmul)
     return unpermute(rows_RD, layout, weights)

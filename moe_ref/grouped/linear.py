@@ -87,7 +87,7 @@ def grouped_mlp(
     experts.check(rows, out_size="D")
     rows = rows.to(compute_dtype(rows))
     _check_groups(rows, group_sizes, experts.num_experts, backend, validate)
-    return experts.run(rows, matmul_for(rows, group_sizes, backend, bool(experts.packed)))
+    return experts.run(rows, matmul_for(rows, group_sizes, backend, len(experts.packed) > 0))
 
 
 def matmul_for(rows: Tensor, group_sizes: Tensor, backend: str, packed: bool) -> Matmul:

@@ -119,12 +119,12 @@ def decode_projection(
     (num_experts, width, depth), num_slots = weight.shape, expert_ids.numel()
     halves = 2 if activation is not None and activation.gated else 1
     out = x.new_empty(num_slots, width // halves)
+    bits = FORMATS[weight.format].bits if isinstance(weight, Quantized) else 8 * x.element_size()
+    tiles = decode_tiles(target, bits, num_slots / num_experts)
     if isinstance(weight, Quantized):
-        tiles, strides = decode_tiles(target, FORMATS[weight.format].bits), None
-        *pointers, packing = describe_packed(weight, tiles.k)
+        (*pointers, packing), strides = describe_packed(weight, tiles.k), None
     else:
-        tiles, strides = decode_tiles(target, 8 * x.element_size()), weight.stride()
-        pointers, packing = [weight, None, None], None
+        pointers, packing, strides = [weight, None, None], None, weight.stride()
     launch(
         decode_kernel,
         (ceil_div(width, tiles.n), min(num_slots, num_experts)),

@@ -1,7 +1,7 @@
 """Tile sizes, by rules on the card and the layer's sizes. Nothing is tuned at run time.
 
-No forward rule looks at the number of tokens, so a token gets the same bits in any batch. The rules
-were measured on Hopper. Other cards get small tiles that fit their shared memory and registers.
+Decoding apart, no forward rule looks at the number of tokens, so a token gets the same bits in any
+batch. The rules were measured on Hopper. Other cards get small tiles that fit their shared memory.
 """
 
 import functools
@@ -120,13 +120,16 @@ def weight_grad_tiles(
     return short, short if gathers[1] else long
 
 
-def decode_tiles(target: Target, bits: int) -> Tiles:
-    """For weights of this many bits. ``m`` slots pass an expert's weights at once."""
-    if bits == 4 and target.element_size == 2:  # unpacking takes long: more programs hide the loads
-        return Tiles(16, 64, 256, warps=4, stages=4, programs=4)
-    if bits <= 8:
-        return Tiles(16, 64, 2048 // bits // target.element_size, warps=4, stages=3)
-    return Tiles(16, 64, 256 // target.element_size, warps=4, stages=4)
+def decode_tiles(target: Target, bits: int, slots_each: float) -> Tiles:
+    """For weights of this many bits, which are read once for every ``m`` slots of an expert."""
+    if bits > 8:
+        return Tiles(16, 64, 256 // target.element_size, warps=4, stages=4)
+    if target.element_size == 4:
+        return Tiles(16, 64, 512 // bits, warps=4, stages=3)
+    m = 8 if slots_each <= 4 else 16
+    if bits == 4:  # unpacking takes long, and more programs keep the loads going meanwhile
+        return Tiles(m, 64, 256, warps=4, stages=3, programs=4)
+    return Tiles(m, 64, 128, warps=4, stages=4)
 
 
 def fp8_tiles(target: Target, in_blocks: bool) -> Tiles:

@@ -41,13 +41,13 @@ class ExpertWeights(NamedTuple):
     def run(self, rows: Tensor, matmul: Matmul) -> Tensor:
         """Project, activate, project. Only ``matmul`` knows which expert a row belongs to."""
         h = project(rows, self.gate_up, self.gate_up_bias, matmul)
-        return project(self._activate(h), self.down, self.down_bias, matmul)
+        return project(self.activate(h), self.down, self.down_bias, matmul)
 
     def hidden(self, expert: int, rows: Tensor) -> Tensor:
         """What one expert's second projection receives for ``rows``."""
-        return self._activate(project(rows, self.gate_up, self.gate_up_bias, one_expert(expert)))
+        return self.activate(project(rows, self.gate_up, self.gate_up_bias, one_expert(expert)))
 
-    def _activate(self, h: Tensor) -> Tensor:
+    def activate(self, h: Tensor) -> Tensor:
         if not callable(self.activation):
             return apply_activation(h, self.activation, self.interleaved)
         a = self.activation(h)

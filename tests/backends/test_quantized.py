@@ -103,6 +103,17 @@ def test_the_kernels_read_every_code(format, block, scale_dtype, dtype, device):
     assert relative_error(found, expected) < (1e-5 if dtype == torch.float32 else 6e-3)
 
 
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
+@pytest.mark.parametrize("tokens", [9, 17])
+def test_decoding_reads_a_crowded_expert_more_than_once(tokens, format, device):
+    pytest.importorskip("triton")
+    case = Case(hidden_size=32, expert_size=16, num_experts=3, ids=((1,),) * tokens)
+    packed, wide, _ = pack(case, format, torch.bfloat16, device)
+    with torch.no_grad():
+        found = apply_experts(**packed, backend="triton")
+    assert relative_error(found, oracle_experts(**wide)) < 1.2e-2
+
+
 def test_views_and_tensors_that_want_gradients_are_read_as_frozen_copies(backend, device):
     packed, wide, leaves = pack(CASES["one token"], "fp8_row", torch.float32, device)
     codes, scales = packed["down_proj"].codes, packed["down_proj"].scales.requires_grad_()
