@@ -26,6 +26,7 @@ ON_GPU = {
     "dense_vs_sparse": "dense_vs_sparse:run",
     "hf_model": "hf_model:run",
     "lora": "lora:run",
+    "one_card": "one_card:run",
     "jax_twin": "jax_twin:against_pytorch",  # last, because JAX does not give its memory back
 }
 ON_CPU = {"cpu": "cpu:run", "jax_sparsity": "jax_twin:as_experts_grow"}

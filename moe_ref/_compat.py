@@ -1,5 +1,6 @@
 """Every use of another library's private API. ``tests/test_compat.py`` fails if one goes away."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -63,6 +64,24 @@ def clone_tensors(value: Any) -> Any:
     return tree_map_only(Tensor, Tensor.clone, value)
 
 
+def map_instances(kind: Any, function: Callable[[Any], Any], value: Any) -> Any:
+    return tree_map_only(kind, function, value)
+
+
+def tensor_without_data(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass whose ``__torch_dispatch__`` does all the work."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def writes_to(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors among its arguments that an ATen operator changes."""
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return tensors_in(
+        [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
+    )
+
+
 def running_backward() -> int | None:
     """A number for the backward pass that is running, if one is."""
     task = torch._C._current_graph_task_id()
@@ -95,6 +114,44 @@ def post_expert_norm(experts: Any, rows: Tensor, expert_ids: Tensor) -> Tensor:
 
 def select_experts_implementation(experts: Any, name: str) -> None:
     experts.config._experts_implementation = name  # what the module reads on every call
+
+
+def _conversions(model: Any) -> tuple[list[Any], list[Any]]:
+    """How transformers gets from a checkpoint's keys to a model's: renamings, then converters."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter
+
+    steps = get_model_conversion_mapping(model)
+    converters = [step for step in steps if isinstance(step, WeightConverter)]
+    return [step for step in steps if not isinstance(step, WeightConverter)], converters
+
+
+def key_renamer(model: Any) -> Callable[[str], str]:
+    """From a key in a checkpoint to the model's tensor that transformers would load it into."""
+    from transformers.core_model_loading import rename_source_key
+
+    how, own = _conversions(model), model.state_dict()
+
+    def rename(key: str) -> str:
+        renamed = rename_source_key(key, *how, model.base_model_prefix, own)[0]
+        return key if renamed not in own and key in own else renamed
+
+    return rename
+
+
+def convert_tensors(model: Any, name: str, stored: dict[str, Tensor]) -> Tensor:
+    """The model's tensor ``name``, as transformers would make it of those ``stored`` for it."""
+    from transformers.core_model_loading import rename_source_key
+
+    (renamings, converters), converter = _conversions(model), None
+    for key, tensor in stored.items():
+        if (pattern := rename_source_key(key, renamings, converters)[1]) is None:
+            return tensor
+        converter = converter or copy.deepcopy(
+            next(c for c in converters if pattern in c.source_patterns)
+        )
+        converter.add_tensor(name, key, pattern, tensor)
+    return tensors_in(converter.convert(name, model=model, config=model.config)[name])[0]  # type: ignore[union-attr]
 
 
 def copy_forward_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None:

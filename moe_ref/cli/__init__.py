@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from rich.console import Console
 
 from moe_ref import __version__
+from moe_ref.presets.models import MODELS
+from moe_ref.presets.quantization import BYTES_PER_WEIGHT
 
 __all__ = ["main"]
 
@@ -53,6 +55,12 @@ def _count(most: int) -> Callable[[str], int]:
         return int(text)
 
     return count
+
+
+def _gib(text: str) -> float:
+    if not 0 < float(text) < 2**20:
+        raise argparse.ArgumentTypeError(f"must be a card's memory in GiB, got {text}")
+    return float(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -106,7 +114,11 @@ def _parser() -> argparse.ArgumentParser:
     plan = commands.add_parser("plan", parents=[common], help=about, description=about)
     plan.set_defaults(module="planning")
     add = plan.add_argument
-    add("model", metavar="CONFIG_OR_MODEL", help="a config.json, its folder, or a hub name")
+    add(
+        "model",
+        metavar="CONFIG_OR_MODEL",
+        help=f"a config.json, its folder, a hub name, or one of {', '.join(MODELS)}",
+    )
     add(
         "--tokens",
         type=_count(2**30),
@@ -121,4 +133,13 @@ def _parser() -> argparse.ArgumentParser:
         help="of weights and activations (default: %(default)s)",
     )
     add("--training", action="store_true", help="count backward, gradients and Adam's state")
+    add("--quantize", choices=list(BYTES_PER_WEIGHT), help="of the experts (default: as stored)")
+    add("--lora", type=_count(2**12), metavar="RANK", help="estimate a LoRA run on one card")
+    add("--card", type=_gib, metavar="GIB", help="say whether that run fits (default rank: 4)")
+    add(
+        "--length",
+        type=_count(2**30),
+        metavar="N",
+        help="tokens in each of that run's sequences (default: all of --tokens)",
+    )
     return parser

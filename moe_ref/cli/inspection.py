@@ -17,14 +17,15 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from torch import Tensor
 
+from moe_ref._extras import import_extra
 from moe_ref._files import stream_text, write_whole
 from moe_ref.cli.common import choose_ranks, printable
-from moe_ref.cli.loading import Loader
 from moe_ref.cli.report import findings, render
-from moe_ref.cli.text import start_tokens, stream_tokens
+from moe_ref.cli.text import load_tokenizer, start_tokens, stream_tokens
 from moe_ref.control.calibration import default_min_rows
 from moe_ref.control.layers import LayerRun, RoutedLayer, find_layers
 from moe_ref.hf import use_backend
+from moe_ref.hf.loading import Loader
 from moe_ref.routing import count_load, load_stats
 
 SHOWN_TOKENS = 8192  # the report colours this many; the counts cover all
@@ -38,12 +39,17 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     pieces = stream_text(args.text, args.encoding, "name its encoding, as in --encoding cp1252")
     if not (start := next(pieces, "")):
         raise ValueError(f"{args.text} must hold some text, got an empty file")
-    loader = Loader(args.model, quiet=not sys.stderr.isatty())
+    logging = import_extra("transformers").logging
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    loader = Loader(args.model)
     ranks = choose_ranks(args.ep, {layer.num_experts for layer in find_layers(loader.skeleton())})
-    tokenizer = loader.tokenizer()
+    tokenizer = load_tokenizer(loader.name, loader.config)
     ids, words, truncated = _take(stream_tokens(itertools.chain([start], pieces), tokenizer), args)
 
-    model = use_backend(loader.model(args.dtype).to(device))  # theirs refuses some widths
+    dtype = None if args.dtype == "auto" else getattr(torch, args.dtype)
+    model = use_backend(loader.model(None, dtype, device))
     loads, choices = _count(model, ids, start_tokens(tokenizer), args.window)
     even_share = min(ids_TK.shape[1] / len(loads[name]) for name, ids_TK in choices.items())
     min_rows = default_min_rows(len(ids))

@@ -1,11 +1,39 @@
 """A text file as a stream of tokens, each with the characters that it stands for."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
+from moe_ref._extras import import_extra
+
 _SEGMENT = 2**14  # characters given to the tokenizer at a time
+
+
+def load_tokenizer(model: str, config: Any) -> Any:
+    auto = import_extra("transformers").AutoTokenizer
+    try:
+        tokenizer = auto.from_pretrained(model, config=config, trust_remote_code=False)
+    except Exception as error:
+        _blame_a_file(Path(model), error)
+        raise ValueError(f"the tokenizer of {model} cannot be read: {error}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # made up from the config
+        raise ValueError(f"{model} must hold a tokenizer, got one with no vocabulary")
+    return tokenizer
+
+
+def _blame_a_file(folder: Path, cause: Exception) -> None:
+    """transformers reads the tokenizer's files itself, and does not say which it could not."""
+    for pattern in ("tokenizer*.json", "*tokens*.json", "vocab.json"):
+        for path in folder.glob(pattern):
+            try:
+                json.loads(path.read_text(encoding="utf-8"))
+            except ValueError as error:
+                raise ValueError(
+                    f"{path} must be JSON, saved as UTF-8 with no byte-order mark: {error}"
+                ) from cause
 
 
 def stream_tokens(pieces: Iterable[str], tokenizer: Any) -> Iterator[tuple[int, str]]:

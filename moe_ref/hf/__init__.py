@@ -6,6 +6,7 @@ from moe_ref.hf.backend import use_backend
 from moe_ref.hf.balancing import Balancer
 from moe_ref.hf.blocks import convert, from_block
 from moe_ref.hf.checkpoints import load_experts, load_layer
+from moe_ref.hf.loading import load_model
 from moe_ref.hf.pruning import prune
 from moe_ref.hf.upcycling import upcycle
 
@@ -19,6 +20,7 @@ __all__ = [
     "from_block",
     "load_experts",
     "load_layer",
+    "load_model",
     "prune",
     "upcycle",
     "use_backend",

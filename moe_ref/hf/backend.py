@@ -54,8 +54,8 @@ def experts_forward(
     """What transformers calls in place of an experts module's own ``forward``."""
     weights = expert_weights(experts, _known_activation(experts))  # views, not copies
     x = hidden_states
-    if x.dtype != weights.down.dtype and not autocast_dtype(x):
-        x = x.to(weights.down.dtype)
+    if x.dtype != (dtype := experts.down_proj.dtype) and not autocast_dtype(x):
+        x = x.to(dtype)
     # The model made these inputs, so they go unchecked. Its sentinel id is our empty one.
     run = _norm_then_weigh(experts) if vars(experts).get("has_post_expert_norm") else run_experts
     y = run(x, top_k_index, top_k_weights, weights, backend)
@@ -96,7 +96,10 @@ def _known_activation(experts: Any) -> tuple[Activation, bool] | None:
 
 def _check_experts(experts: Any, backend: str) -> None:
     if (dtype := experts.down_proj.dtype) not in FLOATS:
-        raise TypeError(f"the experts' dtype must be one of {FLOATS}, got {dtype}; dequantise them")
+        raise TypeError(
+            f"the experts' dtype must be one of {FLOATS}, got {dtype}; read a quantised "
+            "checkpoint with load_model"
+        )
     if _known_activation(experts) is None and backend == "triton":
         raise ValueError(
             f"backend='triton' cannot run: the activation of {type(experts).__name__} is not one "

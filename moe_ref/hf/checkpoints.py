@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,33 @@ import torch
 
 from moe_ref._checks import check_choice, check_type
 from moe_ref._files import read_json
+from moe_ref._hub import in_folder
 from moe_ref.config import MoEConfig
-from moe_ref.hf.packed import check_method, read_packed, sign_of_packing
-from moe_ref.hf.shards import find_shards, in_folder, open_shards
-from moe_ref.hf.weights import EXPERT_KEYS, SCHEMES, Source, fill, read_block
+from moe_ref.hf.packed import (
+    ACTIVATION_SCALES,
+    read_blocks,
+    read_matrices,
+    read_weight,
+    weight_keys,
+)
+from moe_ref.hf.shards import find_shards, open_shards
+from moe_ref.hf.weights import (
+    EXPERT_KEYS,
+    PER_EXPERT,
+    ROUTER_KEYS,
+    SCHEMES,
+    Source,
+    fill,
+    first_projection,
+    matrices_of,
+    read_block,
+)
 from moe_ref.layer import MoELayer
 from moe_ref.presets.families import FAMILIES, family_config
 from moe_ref.presets.keys import text_model_keys
+from moe_ref.presets.quantization import Settings, read_settings, stated_format
+from moe_ref.weights import Quantized
+from moe_ref.weights.parameter import PackedWeight
 
 _TELLTALES = {
     "experts.0.down_proj.weight": "gate_up_down",
@@ -55,15 +76,21 @@ def load_layer(
         dtype: Its dtype; by default the file's.
     """
     source = _open(Path(checkpoint), prefix)
-    if key := sign_of_packing(source):
-        raise ValueError(
-            f"an MoELayer holds plain tensors, and has no place for {source.prefix + key!r}; read "
-            "quantised experts with load_experts, and run them with apply_experts"
-        )
-    config, scheme = _describe(Path(checkpoint), source, config, scheme)
-    state = read_block(source, config, scheme)
+    config, scheme, settings = _describe(Path(checkpoint), source, config, scheme)
+    experts = _read_experts(source, config, scheme, settings)
+    wide = next(
+        (source.peek(key).dtype for key in ROUTER_KEYS if key in source.left), torch.float32
+    )
+    for key, packed in weight_keys(source).items():
+        if packed:  # the shared expert's
+            weight: Any = read_weight(source, key, settings)
+            source.put(key, weight.dequantize(dtype or wide)[0])
+    frozen = [name for name, weight in experts.items() if isinstance(weight, Quantized)]
+    experts |= {name: PackedWeight(experts[name], wide) for name in frozen}
     layer = MoELayer(config, backend, device="meta", dtype=dtype)
-    fill(layer, state)
+    for name in frozen:
+        layer.experts.get_parameter(name).requires_grad_(False)
+    fill(layer, read_block(source, config, scheme, experts))
     return layer.to(device=device, dtype=dtype)
 
 
@@ -78,17 +105,45 @@ def load_experts(
 
     The arguments are those of :func:`load_layer`. It suits a router that ours cannot stand for.
 
-    A quantised projection stays packed, as a :class:`~moe_ref.weights.Quantized`. No layer holds
-    one, so pass it to :func:`~moe_ref.apply_experts`.
+    A quantised projection stays packed, as a :class:`~moe_ref.weights.Quantized`. Pass it to
+    :func:`~moe_ref.apply_experts`.
     """
     source = _open(Path(checkpoint), prefix)
-    if sign_of_packing(source):
-        check_method(settings := _quantization_config(Path(checkpoint)))
-        state = read_packed(source, *_describe(Path(checkpoint), source, config, scheme), settings)
-    else:
-        config, scheme = _describe(Path(checkpoint), source, config, scheme)
-        state = {key: value.contiguous() for key, value in SCHEMES[scheme](source, config).items()}
+    state = _read_experts(source, *_describe(Path(checkpoint), source, config, scheme))
     source.check_all_taken(under=EXPERT_KEYS)
+    return state
+
+
+def _read_experts(
+    source: Source, config: MoEConfig, scheme: str, settings: Settings
+) -> dict[str, Any]:
+    """The experts' state, with a ``Quantized`` for each projection that has scales."""
+    if not any("scale" in key for key in source.left if key.startswith(EXPERT_KEYS)):
+        return {key: value.contiguous() for key, value in SCHEMES[scheme](source, config).items()}
+    if scheme not in ("gpt_oss", *PER_EXPERT):
+        raise ValueError(
+            f"packed experts must have scheme 'gpt_oss' or {[*PER_EXPERT]}, got {scheme!r}"
+        )
+    (first, halves), size, hidden = first_projection(config), config.expert_size, config.hidden_size
+    state: dict[str, Any] = {}
+    for name, rows, columns in ((first, halves * size, hidden), ("down", hidden, size)):
+        key, shape = f"{name}_proj", (config.num_experts, rows, columns)
+        if scheme == "gpt_oss":  # whose gate and up rows alternate
+            order = torch.arange(rows, device="cpu")
+            order = torch.cat([order[0::2], order[1::2]]) if name == "gate_up" else order
+            stored = read_blocks(source, f"experts.{key}", shape)
+            state[key] = replace(
+                stored, codes=stored.codes[:, order], scales=stored.scales[:, order]
+            )
+            if config.linear_bias:
+                state[f"{name}_bias"] = source.take(shape[:2], f"experts.{key}_bias")[:, order]
+            continue
+        names = matrices_of(key, PER_EXPERT[scheme])
+        state[key] = read_matrices(source, "experts", names, shape, settings)
+        if config.linear_bias:
+            keys = [f"experts.{e}.{each}.bias" for e in range(shape[0]) for each in names]
+            biases = [source.take((rows // len(names),), key) for key in keys]
+            state[f"{name}_bias"] = torch.cat(biases).view(shape[:2])
     return state
 
 
@@ -97,6 +152,7 @@ def _open(checkpoint: Path, prefix: str) -> Source:
     prefix = prefix.rstrip(".") + "." if prefix else ""
     files = open_shards(_shards(checkpoint, prefix) if checkpoint.is_dir() else [checkpoint])
     names = [key.removeprefix(prefix) for key in files if key.startswith(prefix)]
+    names = [name for name in names if not ACTIVATION_SCALES.search(name)]
     if not any(name.startswith(EXPERT_KEYS) for name in names):
         blocks = {m[1] for key in files if (m := re.match(r"(.*)\.(experts|input_l)", key))}
         raise ValueError(
@@ -116,21 +172,14 @@ def _shards(folder: Path, prefix: str) -> list[Path]:
     return paths
 
 
-def _config_path(checkpoint: Path) -> Path:
-    return (checkpoint if checkpoint.is_dir() else checkpoint.parent) / "config.json"
-
-
-def _quantization_config(checkpoint: Path) -> dict[str, Any]:
-    keys = read_json(path) if (path := _config_path(checkpoint)).exists() else {}
-    return (
-        text_model_keys(keys).get("quantization_config") or keys.get("quantization_config")
-    ) or {}
-
-
 def _describe(
     checkpoint: Path, source: Source, config: MoEConfig | None, scheme: str | None
-) -> tuple[MoEConfig, str]:
-    path = _config_path(checkpoint)
+) -> tuple[MoEConfig, str, Settings]:
+    path = (checkpoint if checkpoint.is_dir() else checkpoint.parent) / "config.json"
+    settings = {}
+    if any("scale" in key or "qweight" in key for key in source.left):
+        settings = read_settings(read_json(path) if path.exists() else {}, in_folder(path.parent))
+        stated_format(settings)  # to refuse what is unknown
     if scheme is None:
         scheme = next((name for key, name in _TELLTALES.items() if key in source.left), None)
     keys = {}
@@ -145,4 +194,4 @@ def _describe(
     if scheme is None and str(keys.get("model_type")) in FAMILIES:
         scheme = "gpt_oss" if keys["model_type"] == "gpt_oss" else "fused"
     check_choice("scheme, which these keys do not reveal,", scheme, SCHEMES)
-    return config, str(scheme)
+    return config, str(scheme), settings

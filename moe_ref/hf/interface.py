@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from moe_ref._compat import experts_activation, tensors_in
 from moe_ref.config import Activation
 from moe_ref.weights import ExpertWeights, LowRank
+from moe_ref.weights.parameter import PackedWeight, unwrap
 
 # During a call, an experts module may hold LoRA's (a, b, scale) for a weight's name under this one.
 ADAPTERS = "_moe_ref_adapters"
@@ -21,8 +22,7 @@ def expert_weights(experts: Any, known: tuple[Activation, bool] | None = None) -
     """Views of the module's weights, with its own activation unless that is a ``known`` one."""
     name = "gate_up_proj" if experts.has_gate else "up_proj"
     first, down = getattr(experts, name), experts.down_proj
-    if experts.is_transposed:
-        first, down = first.mT, down.mT
+    first, down = (_projection(weight, experts.is_transposed) for weight in (first, down))
     if adapters := vars(experts).get(ADAPTERS):
         first = LowRank(first, *adapters[name]) if name in adapters else first
         down = LowRank(down, *adapters["down_proj"]) if "down_proj" in adapters else down
@@ -30,6 +30,12 @@ def expert_weights(experts: Any, known: tuple[Activation, bool] | None = None) -
     down_bias = experts.down_proj_bias if experts.has_bias else None
     activation, interleaved = known or (experts_activation(experts), False)
     return ExpertWeights(first, down, first_bias, down_bias, activation, interleaved)
+
+
+def _projection(weight: Tensor, transposed: bool) -> Any:
+    if isinstance(weight, PackedWeight):
+        return unwrap(weight)
+    return weight.mT if transposed else weight
 
 
 def is_sharded(tensor: object) -> bool:

@@ -1,144 +1,134 @@
-"""Packed experts under the names that their publishers use. The keys and dtypes say which."""
+"""Packed weights under the names that their publishers use. The keys and dtypes say which."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_ref._tensors import FLOATS, INTEGERS
-from moe_ref.config import MoEConfig
-from moe_ref.hf.weights import EXPERT_KEYS, PER_EXPERT, Source, first_projection
+from moe_ref.hf.weights import Source
+from moe_ref.presets.quantization import Settings, stated_block
 from moe_ref.weights import Quantized
 from moe_ref.weights.formats import E4M3, E8M0
 from moe_ref.weights.quantized import SCALE_DTYPES
 
-_METHODS = (None, "fp8", "mxfp4", "compressed-tensors", "modelopt")
+# Of inputs and of the KV cache, which stay wide here.
+ACTIVATION_SCALES = re.compile(r"(\.(input|input_global|k|v)_scale|activation_scale|\.qscale_act)$")
 _BYTES = (torch.uint8, torch.int8)
 
 
-def sign_of_packing(source: Source) -> str | None:
-    """A key that only quantised experts have, if there is one."""
-    keys = (key for key in source.left if key.startswith(EXPERT_KEYS))
-    return min((key for key in keys if "scale" in key or "qweight" in key), default=None)
+def _scale_keys(key: str) -> list[str]:
+    module = key.removesuffix(".weight")
+    return [f"{key}_scale_inv", f"{key}_scale", f"{module}.scale", f"{module}.qscale_weight"]
 
 
-def check_method(settings: Mapping[str, Any]) -> None:
-    if (method := settings.get("quant_method")) not in _METHODS:
-        raise ValueError(f"quant_method must be one of {_METHODS[1:]}, got {method!r}")
+def weight_keys(source: Source) -> dict[str, bool]:
+    """Each weight's key as if it were wide, and whether it is packed. Scales are not listed."""
+    packed = set()
+    for key in source.left:
+        if key.endswith((".weight_packed", "_proj_blocks")):
+            packed.add(key.rpartition("_")[0])
+        elif key.endswith((".weight", "_proj")) and source.peek(key).element_size() == 1:
+            packed.add(key)
+    others = ("packed", "blocks", "scales", "scale_2", "global_scale", "shape")
+    parts = {
+        part for key in packed for part in (*_scale_keys(key), *(f"{key}_{o}" for o in others))
+    }
+    return dict.fromkeys(sorted(source.left - parts), False) | dict.fromkeys(sorted(packed), True)
 
 
-def read_packed(
-    source: Source, config: MoEConfig, scheme: str, settings: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The experts' state, with a ``Quantized`` for each projection that has scales."""
-    if scheme == "gpt_oss":
-        return _gpt_oss(source, config)
-    if scheme not in PER_EXPERT:
-        raise ValueError(
-            f"packed experts must have scheme 'gpt_oss' or {[*PER_EXPERT]}, got {scheme!r}"
-        )
-    (first, halves), size, hidden = first_projection(config), config.expert_size, config.hidden_size
-    names, state = PER_EXPERT[scheme], dict[str, Any]()
-    for ours, theirs, shape in (
-        (first, names[2 - halves : 2], (size, hidden)),
-        ("down", names[2:], (hidden, size)),
-    ):
-        stems = [f"experts.{e}.{name}" for e in range(config.num_experts) for name in theirs]
-        parts = {source.prefix + stem: _linear(source, stem, *shape, settings) for stem in stems}
-        state[f"{ours}_proj"] = _join(parts, config.num_experts)
-        if config.linear_bias:
-            biases = [source.take(shape[:1], f"{stem}.bias") for stem in stems]
-            state[f"{ours}_bias"] = torch.cat(biases).view(config.num_experts, -1)
-    return state
-
-
-def _linear(
-    source: Source, stem: str, rows: int, columns: int, settings: Mapping[str, Any]
+def read_weight(
+    source: Source, key: str, settings: Settings, shape: Sequence[int] | None = None
 ) -> Tensor | Quantized:
-    """One matrix, as a stack of one."""
+    """A matrix, as a stack of one; or a stack in FP8. By default the file says its ``shape``."""
 
-    def has(*names: str) -> bool:
-        return any(f"{stem}.{name}" in source.left for name in names)
+    def has(*suffixes: str) -> bool:
+        return any(key + suffix in source.left for suffix in suffixes)
 
-    def take(shape: Any, dtypes: Any, *names: str) -> Tensor:
-        return source.take(shape, *(f"{stem}.{name}" for name in names), dtypes=dtypes)[None]
-
-    def peek(name: str) -> Tensor:
-        return source.peek(f"{stem}.{name}")
+    def take(shape: Any, dtypes: Any, *keys: str) -> Tensor:
+        found = source.take(shape and (*stack, *shape), *keys, dtypes=dtypes)
+        return found if stack else found[None]
 
     def scales(block: tuple[int, int], dtypes: Any) -> Tensor:
-        shape = (math.ceil(rows / block[0]), math.ceil(columns / block[1]))
-        found = take(shape, dtypes, "weight_scale_inv", "weight_scale", "scale")
+        grid = (math.ceil(rows / block[0]), math.ceil(columns / block[1]))
+        found = take(grid, dtypes, *_scale_keys(key))
         return found.view(E8M0) if found.dtype == torch.uint8 else found
 
     def nibbles() -> Tensor:
-        return take((rows, columns // 2), _BYTES, "weight_packed", "weight").view(torch.uint8)
+        return take((rows, columns // 2), _BYTES, f"{key}_packed", key).view(torch.uint8)
 
-    dtype = peek("weight").dtype if has("weight") else None
-    if dtype in FLOATS or not has("weight_scale_inv", "weight_scale", "scale"):
-        return take((rows, columns), FLOATS, "weight")
-    source.left -= {f"{stem}.input_scale", f"{stem}.input_global_scale"}  # inputs stay wide
-    if has("weight_scale_2", "weight_global_scale"):
-        if has("weight_scale_2"):  # ModelOpt's, to multiply by
-            of_matrix = take((), FLOATS, "weight_scale_2").float()
+    codes = source.peek(f"{key}_packed" if has("_packed") else key)
+    per_element = 8 if has("_shape") else 2 if codes.dtype in _BYTES else 1
+    *stack, rows, columns = shape or (*codes.shape[:-1], per_element * codes.shape[-1])
+    scale_key = next((name for name in _scale_keys(key) if name in source.left), None)
+    if codes.dtype in FLOATS or scale_key is None:
+        return take((rows, columns), FLOATS, key)
+    if has("_scale_2", "_global_scale"):
+        if has("_scale_2"):  # ModelOpt's, to multiply by
+            of_matrix = take((), FLOATS, f"{key}_scale_2").float()
         else:  # compressed-tensors', to divide by
-            of_matrix = 1 / take((1,), FLOATS, "weight_global_scale").float()
+            of_matrix = 1 / take((1,), FLOATS, f"{key}_global_scale").float()
         row_scales = of_matrix.expand(1, rows)
         return Quantized("nvfp4", nibbles(), scales((1, 16), (E4M3,)), (1, 16), row_scales)
-    if has("weight_shape"):
-        take((2,), INTEGERS, "weight_shape")
-        words = take((rows, math.ceil(columns / 8)), (torch.int32,), "weight_packed")
-        codes = words.view(torch.uint8)[..., : columns // 2]
-        block = (1, _setting(settings, "group_size", default=32) or columns)
-        return Quantized("int4", codes, scales(block, FLOATS), block)
-    if has("weight_packed") or dtype in _BYTES:
+    if has("_shape"):
+        stated = take((2,), INTEGERS, f"{key}_shape")[0]
+        columns = columns if shape else int(stated[1])  # the last word may be partly filled
+        words = take((rows, math.ceil(columns / 8)), (torch.int32,), f"{key}_packed")
+        block = stated_block(settings, "int4", columns)
+        return Quantized(
+            "int4", words.view(torch.uint8)[..., : columns // 2], scales(block, FLOATS), block
+        )
+    if has("_packed") or codes.dtype in _BYTES:
         return Quantized("mxfp4", nibbles(), scales((1, 32), (torch.uint8, E8M0)), (1, 32))
-    codes = take((rows, columns), (E4M3,), "weight")
-    if has("weight_scale") and peek("weight_scale").shape in ((), (1,), (rows, 1)):
-        of_rows = take(None, FLOATS, "weight_scale").reshape(1, -1, 1).expand(1, rows, 1)
+    codes, found = take((rows, columns), (E4M3,), key), source.peek(scale_key)
+    grid, no_blocks = found.shape[len(stack) :], settings.get("weight_block_size", ...) is None
+    if grid in ((), (1,), (rows, 1)) or (no_blocks and grid == (1, 1)):
+        of_rows = take(None, FLOATS, scale_key).reshape(len(codes), -1, 1).expand(-1, rows, 1)
         return Quantized("fp8_row", codes, of_rows, (1, columns))
-    # The shapes cannot tell the block, since the last one may be partial.
-    stated = settings.get("weight_block_size") or _setting(
-        settings, "block_structure", default=None
-    )
-    height, width = stated or (128, 128)
-    block = (height, width)
+    block = stated_block(settings, "fp8_block", columns)
     return Quantized("fp8_block", codes, scales(block, (*SCALE_DTYPES, torch.uint8)), block)
 
 
-def _setting(settings: Mapping[str, Any], key: str, default: Any) -> Any:
-    """What compressed-tensors' groups of layers say about their weights, if they agree."""
-    groups = (settings.get("config_groups") or {}).values()
-    values = [group["weights"].get(key) for group in groups if group.get("weights")] or [default]
-    values = [value for value in values if value] or [None]
-    if any(value != values[0] for value in values):
-        raise ValueError(f"config_groups must agree on {key}, got {values}")
-    return values[0]
-
-
-def _join(parts: dict[str, Any], num_experts: int) -> Tensor | Quantized:
-    """Stack the experts, each with its gate rows above its up rows."""
-    kinds = {name: _kind(part) for name, part in parts.items()}
-    (name, first), each = next(iter(parts.items())), list(parts.values())
-    for other, kind in kinds.items():
-        if kind != kinds[name]:
-            raise ValueError(f"{other} must be stored as {name} is, in {kinds[name]}, got {kind}")
+def read_matrices(
+    source: Source, experts: str, names: Sequence[str], shape: Sequence[int], settings: Settings
+) -> Tensor | Quantized:
+    """``[E, out, in]`` from a module for each expert, whose ``names`` go one above the other."""
+    num_experts, rows, columns = shape[0], shape[1] // len(names), shape[2]
+    keys = [f"{experts}.{expert}.{name}.weight" for expert in range(num_experts) for name in names]
+    parts: list[Any] = [read_weight(source, key, settings, (rows, columns)) for key in keys]
+    first = parts[0]
+    for key, part in zip(keys, parts, strict=True):
+        if _kind(part) != _kind(first):
+            raise ValueError(
+                f"{source.prefix}{key} must be stored as {keys[0]} is, in {_kind(first)}, "
+                f"got {_kind(part)}"
+            )
 
     def stack(tensors: list[Tensor]) -> Tensor:
         return torch.cat(tensors, dim=1)[0].unflatten(0, (num_experts, -1))
 
     if isinstance(first, Tensor):
-        return stack(each)
+        return stack(parts)
     # If the gate ends in a partial block, shorter blocks keep the up rows' scales in step.
-    rows, (height, width) = first.shape[1], first.block
-    shorter = height if len(each) == num_experts else math.gcd(rows, height)
-    block_of = torch.arange(0, rows, shorter, device="cpu") // height
-    scales = stack([part.scales[:, block_of] for part in each])
-    row_scales = None if first.row_scales is None else stack([part.row_scales for part in each])
-    codes = stack([part.codes for part in each])
-    return Quantized(first.format, codes, scales, (shorter, width), row_scales)
+    height, width = first.block
+    block = (height if len(names) == 1 else math.gcd(rows, height), width)
+    scales = stack([scales_for(part, block) for part in parts])
+    row_scales = None if first.row_scales is None else stack([part.row_scales for part in parts])
+    return Quantized(first.format, stack([part.codes for part in parts]), scales, block, row_scales)
+
+
+def scales_for(weight: Quantized, block: tuple[int, int]) -> Tensor:
+    """The same scales, repeated for a ``block`` that divides the weight's own."""
+    if block == weight.block:
+        return weight.scales
+    rows, columns = (
+        torch.arange(0, size, new, device=weight.device) // old
+        for size, new, old in zip(weight.shape[1:], block, weight.block, strict=True)
+    )
+    return weight.scales[:, rows][:, :, columns]
 
 
 def _kind(part: Tensor | Quantized) -> str:
@@ -147,17 +137,9 @@ def _kind(part: Tensor | Quantized) -> str:
     return f"{part.format} with {part.scales.dtype} scales"
 
 
-def _gpt_oss(source: Source, config: MoEConfig) -> dict[str, Any]:
-    """Unlike its wide weights, these are ``[E, out, in]``. Gate and up rows alternate."""
-    experts, size, hidden = config.num_experts, config.expert_size, config.hidden_size
-    state: dict[str, Any] = {}
-    for name, rows, columns in (("gate_up", 2 * size, hidden), ("down", hidden, size)):
-        key, groups = f"experts.{name}_proj", (experts, rows, columns // 32)
-        order = torch.arange(rows, device="cpu")
-        order = torch.cat([order[0::2], order[1::2]]) if name == "gate_up" else order
-        codes = source.take((*groups, 16), f"{key}_blocks", dtypes=_BYTES[:1])[:, order]
-        scales = source.take(groups, f"{key}_scales", dtypes=_BYTES[:1])[:, order]
-        state[f"{name}_proj"] = Quantized("mxfp4", codes.flatten(2), scales.view(E8M0), (1, 32))
-        if config.linear_bias:
-            state[f"{name}_bias"] = source.take((experts, rows), f"{key}_bias")[:, order]
-    return state
+def read_blocks(source: Source, key: str, shape: Sequence[int]) -> Quantized:
+    """gpt-oss's MXFP4. Unlike its wide weights, it is ``[E, out, in]``."""
+    groups = (shape[0], shape[1], shape[2] // 32)
+    codes = source.take((*groups, 16), f"{key}_blocks", dtypes=(torch.uint8,))
+    scales = source.take(groups, f"{key}_scales", dtypes=(torch.uint8,))
+    return Quantized("mxfp4", codes.flatten(2), scales.view(E8M0), (1, 32))

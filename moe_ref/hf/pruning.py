@@ -16,6 +16,7 @@ from moe_ref.control.layers import LayerRun, RoutedLayer, find_layers
 from moe_ref.control.tracking import Tracker
 from moe_ref.hf.interface import is_sharded
 from moe_ref.hf.routed import TransformersLayer
+from moe_ref.weights.parameter import PackedWeight
 
 _COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
@@ -82,6 +83,8 @@ def _check_model(model: nn.Module, layers: list[RoutedLayer]) -> None:
             raise ValueError(
                 f"{layer.name!r} must be whole and in memory: not sharded or offloaded"
             )
+        if any(isinstance(each, PackedWeight) for each in layer.block.parameters()):
+            raise ValueError(f"{layer.name!r} must not be packed; prune first, then quantise")
 
 
 def _score(

@@ -1,19 +1,18 @@
 """Which files hold a model's weights, and which file holds each key."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from moe_ref._checks import check_type
 from moe_ref._files import read_json
+from moe_ref._hub import Locate
 from moe_ref._stored import open_safetensors
 
 _MAX_INDEX_BYTES = 256 * 2**20
 
 
-def find_shards(
-    locate: Callable[[str], Path | None], config: Mapping[str, Any], prefix: str = ""
-) -> list[Path]:
+def find_shards(locate: Locate, config: Mapping[str, Any], prefix: str = "") -> list[Path]:
     """The safetensors files that transformers would load; none if it would find none.
 
     Args:
@@ -53,7 +52,3 @@ def open_shards(paths: Iterable[Path]) -> dict[str, Any]:
                 raise ValueError(f"{key} has one value in {path_of[key]} and another in {path}")
             files[key], path_of[key] = file, path
     return files
-
-
-def in_folder(folder: Path) -> Callable[[str], Path | None]:
-    return lambda name: folder / name if (folder / name).exists() else None

@@ -18,12 +18,20 @@ class Source:
         self.left, self._read, self.prefix = set(names), read, prefix
 
     def take(
-        self, shape: tuple[int, ...] | None, *spellings: str, dtypes: Sequence[torch.dtype] = FLOATS
+        self,
+        shape: tuple[int, ...] | None,
+        *spellings: str,
+        dtypes: Sequence[torch.dtype] | None = FLOATS,
     ) -> Tensor:
         self.left.remove(name := self._find(*spellings))
         tensor = self._read(name)
         check_tensor(self.prefix + name, tensor, shape, dtypes)
         return tensor
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        read = self._read
+        self._read = lambda other: tensor if other == name else read(other)
+        self.left.add(name)
 
     def peek(self, name: str) -> Tensor:
         return self._read(self._find(name))
@@ -119,13 +127,22 @@ SCHEMES = {
     "granite": _stacked(names=("input_linear.weight", "output_linear.weight")),
     "dbrx": _dbrx,
 }
+ROUTER_KEYS = ("gate.weight", "router.weight", "router.layer.weight")
 EXPERT_KEYS = ("experts.", "input_linear.", "output_linear.")
 
 
-def read_block(source: Source, config: MoEConfig, scheme: str) -> State:
+def matrices_of(projection: str, names: Sequence[str]) -> Sequence[str]:
+    """Which of gate, up and down, under these ``names``, make up one of our projections."""
+    return {"gate_up_proj": names[:2], "up_proj": names[1:2], "down_proj": names[2:]}[projection]
+
+
+def read_block(
+    source: Source, config: MoEConfig, scheme: str, experts: State | None = None
+) -> State:
     """The state dict of an ``MoELayer``. A tensor that needs no change is passed on as it is."""
     state = _router(source, config)
-    state |= {f"experts.{key}": value for key, value in SCHEMES[scheme](source, config).items()}
+    experts = experts or SCHEMES[scheme](source, config)
+    state |= {f"experts.{key}": value for key, value in experts.items()}
     if config.shared_expert_size:
         names = (
             [f"{shared}.{name}.weight" for shared in _SHARED for name in pair]
@@ -145,8 +162,7 @@ _SHARED = ("shared_expert", "shared_experts")
 
 def _router(source: Source, config: MoEConfig) -> State:
     router, experts = config.router, config.num_experts
-    names = ("gate.weight", "router.weight", "router.layer.weight")
-    state = {"router.weight": source.take((experts, config.hidden_size), *names)}
+    state = {"router.weight": source.take((experts, config.hidden_size), *ROUTER_KEYS)}
     if router.logit_bias:
         state["router.bias"] = source.take((experts,), "router.bias")
     if router.selection_bias:

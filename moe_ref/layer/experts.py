@@ -14,6 +14,7 @@ from moe_ref.backends.experts import check_expert_inputs, run_experts
 from moe_ref.backends.sparse import run_filled_slots
 from moe_ref.config import Activation, MoEConfig
 from moe_ref.weights import ExpertWeights
+from moe_ref.weights.parameter import unwrap
 
 _PASSED: deque[tuple[Any, ...]] = deque(maxlen=4)
 
@@ -83,6 +84,7 @@ class Experts(_TwoProjections):
     def weights(self) -> ExpertWeights:
         """The experts that this rank holds."""
         first_proj, down_proj, first_bias, down_bias = map(local_part, self.tensors())
+        first_proj, down_proj = unwrap(first_proj), unwrap(down_proj)
         return ExpertWeights(first_proj, down_proj, first_bias, down_bias, self.activation)
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
@@ -136,7 +138,8 @@ def check_call(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWe
         kinds = (*found, experts.activation, isinstance(x, Tensor) and autocast_dtype(x))
         if kinds in tuple(_PASSED):  # a copy, as another thread may add to it
             return
-    check_input(x, experts.down)
+    if isinstance(experts.down, Tensor):  # a packed weight widens to any dtype
+        check_input(x, experts.down)
     check_expert_inputs(x, expert_ids, weights, experts)
     if kinds and isinstance(experts.gate_up, Tensor) and isinstance(experts.down, Tensor):
         _PASSED.appendleft(kinds)

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from moe_ref.cli import main, text
-from moe_ref.cli.loading import Loader
+from moe_ref import hf
+from moe_ref.cli import inspection, main, text
 from tests.tiny_models import tiny, transformers
 
 import huggingface_hub  # isort: skip
@@ -176,14 +176,13 @@ def add_weights(folder, tensors):
     save_file(state, folder / "model.safetensors")
 
 
-def per_tensor_fp8(folder, **changes):
+def one_fp8_matrix(folder):
     key = "model.layers.0.mlp.experts.0.up_proj.weight"
     add_weights(folder, {key: torch.ones(12, 32).to(torch.float8_e4m3fn), f"{key}_scale": 0.1})
-    edit_config(folder, **changes)
 
 
 def modelopt(folder):
-    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "INT4_AWQ"}}')
 
 
 def drop_every_word(folder):
@@ -201,9 +200,8 @@ def drop_every_word(folder):
         (lambda f: edit_config(f, num_hidden_layers=1), "unused, such as model.layers.1."),
         (lambda f: add_weights(f, {"model.layers.0.mlp.gate.bias": [1.0]}), "1 are unused"),
         (lambda f: (f / "adapter_config.json").write_text("{}"), "holds an adapter"),
-        (per_tensor_fp8, "experts.0.up_proj.weight is FP8"),
-        (lambda f: per_tensor_fp8(f, quantization_config={"quant_method": "fp8"}), "weight is FP8"),
-        (modelopt, "ModelOpt's FP8, in hf_quant_config.json"),
+        (one_fp8_matrix, "must be stored as"),
+        (modelopt, "got INT4_AWQ"),
         (
             lambda f: edit_config(f, text_config={"quantization_config": {"quant_method": "gptq"}}),
             "got 'gptq'",
@@ -271,7 +269,7 @@ def test_a_hub_name_gets_the_files_that_a_folder_would_give(inspect, folder, mon
 
     expected, tokenizer = inspect()["layers"], transformers.AutoTokenizer.from_pretrained(folder)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(Loader, "tokenizer", lambda self: tokenizer)
+    monkeypatch.setattr(inspection, "load_tokenizer", lambda *_: tokenizer)
     assert inspect(model="some/model")["layers"] == expected
 
 
@@ -289,24 +287,10 @@ def test_block_fp8_has_the_weights_that_its_scales_give(inspect, folder, tmp_pat
     add_weights(packed, stored)
     add_weights(plain, meant)
     edit_config(packed, quantization_config={"quant_method": "fp8", "weight_block_size": block})
-    ours = Loader(str(packed), quiet=True).model("float32").state_dict()
+    ours = hf.load_model(packed).state_dict()
     theirs = transformers.AutoModelForCausalLM.from_pretrained(plain).state_dict()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     assert inspect(model=packed)["layers"] == inspect(model=plain)["layers"]
-
-
-def test_mxfp4_has_the_weights_that_its_scales_give(tmp_path):
-    tiny("gpt_oss", intermediate_size=32, num_hidden_layers=1).save_pretrained(tmp_path)
-    state = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()}
-    for name, rows in [("gate_up_proj", 64), ("down_proj", 32)]:
-        key = f"model.layers.0.mlp.experts.{name}"
-        del state[key]
-        state[f"{key}_blocks"] = torch.full((8, rows, 1, 16), 0x72, dtype=torch.uint8)  # 1, then 6
-        state[f"{key}_scales"] = torch.full((8, rows, 1), 125, dtype=torch.uint8)  # a quarter
-    save_file(state, tmp_path / "model.safetensors")
-    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
-    experts = Loader(str(tmp_path), quiet=True).model("bfloat16").model.layers[0].mlp.experts
-    assert experts.down_proj[3, :, 5].tolist() == [0.25, 1.5] * 16
 
 
 MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 16, "num_local_experts": 8}

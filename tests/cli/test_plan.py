@@ -3,12 +3,14 @@ import os
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
 from moe_ref import _files, cost, presets
 from moe_ref.cli import main
 
+FINETUNE = Path(__file__).parents[2] / "examples/pytorch/finetune.py"
 MIXTRAL = {
     "model_type": "mixtral",
     "hidden_size": 4096,
@@ -158,12 +160,14 @@ def test_only_a_hub_name_goes_to_the_hub(tmp_path, monkeypatch, capsys):
     asked = []
 
     def download(name, file):
+        if file != "config.json":
+            raise EOFError(file)
         asked.append(name)
         return {"some/model": tmp_path}[name] / file
 
-    monkeypatch.setitem(
-        sys.modules, "huggingface_hub", types.SimpleNamespace(hf_hub_download=download)
-    )
+    errors = types.SimpleNamespace(EntryNotFoundError=EOFError)
+    hub = types.SimpleNamespace(hf_hub_download=download, errors=errors)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
     names = ("some/model", "other/model", "missing.json", "./missing", str(tmp_path))
     assert [main(["plan", name]) for name in names] == [0, 1, 1, 1, 0]
     assert asked == ["some/model", "other/model"]
@@ -178,3 +182,96 @@ def test_the_module_prints_a_table_in_which_names_are_only_text(tmp_path):
     command = [sys.executable, "-m", "moe_ref.cli", "plan", tmp_path, "--ep", "8"]
     out = subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout
     assert "[/b]?[2J: 32 of 32 layers" in out and "11.28 GB" in out and "has no preset" in out
+
+
+def groups(format, **weights):
+    config_groups = {"group_0": {"weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": config_groups}
+
+
+FLOAT8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
+
+
+@pytest.mark.parametrize(
+    ("settings", "format"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block"),
+        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
+        (groups("float-quantized", **FLOAT8), "fp8_row"),
+        (groups("float-quantized", **FLOAT8, block_structure=[128, 128]), "fp8_block"),
+        (groups("pack-quantized", **INT4, group_size=32), "int4"),
+    ],
+)
+def test_experts_count_as_they_are_stored(plan, settings, format):
+    import torch
+
+    from moe_ref.weights import quantize
+
+    config = MIXTRAL | {"hidden_size": 1024, "intermediate_size": 1024}
+    stored = plan(config | {"quantization_config": settings}, "--ep", "2")
+    matrix, routers = quantize(torch.ones(1, 1024, 1024), format).nbytes, 2 * 32 * 8 * 1024
+    expected = pytest.approx(32 * 4 * 3 * matrix + routers, rel=0.008)  # but for the rows' scales
+    assert stored["memory_bytes_per_rank"]["weights"] == expected
+    assert stored == plan(config, "--ep", "2", "--quantize", format)
+
+
+def test_a_quantisation_that_is_elsewhere_or_unknown(plan, tmp_path):
+    v4 = MIXTRAL | {"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp4"}
+    assert plan(v4)["expert_format"] == "mxfp4"
+    assert "--quantize must be mxfp4" in plan(v4, "--quantize", "int4")
+    wide = MIXTRAL | {"quantization_config": groups("pack-quantized", **INT4, group_size=128)}
+    assert plan(wide)["bytes_per_expert_weight"] == (64 + 2) / 128
+    awq = MIXTRAL | {"quantization_config": {"quant_method": "awq"}}
+    assert plan(awq)["unread_keys"] == ["quantization_config"]
+    assert "got 'awq'" in plan(awq, "--card", "24")
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert plan(MIXTRAL)["expert_format"] == "nvfp4"
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3"])
+def test_a_lora_run_has_the_parameters_that_transformers_and_peft_build(plan, family):
+    import runpy
+
+    import torch
+
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=4)
+    lora_config = runpy.run_path(str(FINETUNE))["lora_config"]
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        weights = model.num_parameters()
+        model = peft.get_peft_model(model, lora_config(model, ["attention", "experts"], 3))
+    lora = plan(config.to_dict(), "--lora", "3")["lora"]
+    assert lora["adapter_parameters"] == model.num_parameters(only_trainable=True)
+    counted = lora["bytes"]["experts"] + lora["bytes"]["other_weights"]
+    assert counted == pytest.approx(2 * weights, rel=1e-3)  # but for norms and biases
+
+
+def test_whether_a_lora_run_fits(plan, tmp_path, capsys):
+    config = MIXTRAL | {"vocab_size": 32000, "num_attention_heads": 32, "num_key_value_heads": 8}
+    assert plan(config, "--card", "40", "--quantize", "nvfp4")["lora"]["fits"]
+    assert not plan(config, "--card", "24", "--quantize", "nvfp4")["lora"]["fits"]  # 24 of experts
+    assert main(["plan", str(tmp_path), "--card", "40", "--quantize", "fp8_row"]) == 0
+    assert "does not fit in 40 GiB" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        plan(config, "--card", "nan")
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("mixtral-8x7b", 46.7),
+        ("qwen3-30b-a3b", 30.5),
+        ("gpt-oss-20b", 20.9),
+        ("gpt-oss-120b", 116.8),
+        ("deepseek-v3", 671.0),
+    ],
+)
+def test_a_presets_name_stands_for_the_whole_model(name, billions, capsys):
+    assert main(["plan", name, "--json", "--lora", "1", "--tokens", "3"]) == 0
+    result, config = json.loads(capsys.readouterr().out), presets.BY_NAME[name]
+    weights = sum(result["lora"]["bytes"][part] for part in ("experts", "other_weights"))
+    assert round(weights / 2e9, 1) == billions  # as their makers give them
+    assert result["ranks_per_token"] == cost.ranks_per_token(config, 8)
+    assert result["experts_touched"]["24"] == cost.experts_touched(config, 8 * 3)

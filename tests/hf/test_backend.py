@@ -204,7 +204,7 @@ def test_refusals(monkeypatch):
     with pytest.raises(ValueError, match="backend must be one of"):
         hf.use_backend(experts, "fast")
     assert experts.config._experts_implementation == "eager"
-    with pytest.raises(TypeError, match="dequantise"):
+    with pytest.raises(TypeError, match="with load_model"):
         hf.use_backend(make_experts().to(torch.float8_e4m3fn))
     monkeypatch.setitem(sys.modules, "transformers.integrations.moe", None)
     with pytest.raises(ImportError, match=r"moe_ref\[hf\]"):

@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.tiny_models import assert_all_near, tiny, transformers
+from tests.hf.test_load_model import rounded
+from tests.tiny_models import assert_all_near, gradients, tiny, tokens, transformers
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing")
@@ -57,6 +58,36 @@ def test_it_learns_resumes_and_writes_what_stock_loads(finetune, capsys):
     Path("adapter/checkpoint-2").rename("again/checkpoint-2")
     finetune("model text --out again --resume")
     assert_all_near(load_file("again/adapter_model.safetensors"), adapter)
+
+
+def test_one_flag_trains_on_packed_experts(finetune, capsys):
+    finetune("model text --quantize nvfp4 --steps 2 --accumulate 2")
+    before, _, after = capsys.readouterr().out.split("held-out loss ")[1].split(";")[0].split()
+    ids = torch.tensor(transformers.AutoTokenizer.from_pretrained("model")(TEXT).input_ids)
+    held_out = ids[: len(ids) // 16 * 16].view(-1, 16)[-2:]
+    stock = peft.PeftModel.from_pretrained(rounded(tiny("glm4_moe"), "nvfp4"), "adapter")
+    close = 5e-2 if torch.cuda.is_available() else 2e-4
+    assert stock(held_out, labels=held_out).loss.item() == pytest.approx(float(after), abs=close)
+    assert after != before
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("granitemoe", {"logits_scaling": 3.0}), ("gemma4_text", {"final_logit_softcapping": 0.5})],
+)
+def test_the_chunked_loss_is_the_models_own(family, options):
+    model, ids, found = tiny(family, **options), tokens(2, 6), []
+    labels = ids.where(ids % 3 > 0, -100)
+    for _ in range(2):
+        (loss := model(ids, labels=labels).loss).backward()
+        share = model(ids, labels=labels, num_items_in_batch=50).loss
+        found.append(gradients(model) | {"loss": loss, "share": share})
+        if len(found) == 1:
+            runpy.run_path(str(SCRIPT))["chunk_the_loss"](model, tokens=4)
+    assert_all_near(*found, 1e-4)
+    model.lm_head.register_forward_hook(lambda module, args, logits: 2 * logits)
+    with pytest.raises(ValueError, match="does to its logits"):
+        model(ids, labels=ids)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h", "gemma4_text"])

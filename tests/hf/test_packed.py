@@ -132,7 +132,10 @@ def test_gpt_oss_computes_what_transformers_does_with_the_same_files(tmp_path):
     activation = Activation("swiglu", limit=7.0, alpha=1.702, up_offset=1.0)
     found = apply_experts(*inputs, **experts, activation=activation)
     assert isinstance(experts["down_proj"], Quantized)
-    assert relative_error(found, model.float().get_submodule(prefix).experts(*inputs)) < 1e-5
+    block = model.float().get_submodule(prefix)
+    assert relative_error(found, block.experts(*inputs)) < 1e-5
+    for ours in (hf.load_layer(tmp_path, prefix), hf.load_model(tmp_path).get_submodule(prefix)):
+        assert relative_error(ours(inputs[0][None])[0], block(inputs[0][None])[0]) < 1e-5
 
 
 def without(*ends):
@@ -157,6 +160,7 @@ GROUPS = {name: {"weights": {"group_size": size}} for name, size in (("a", 32), 
         ("int4", with_key("weight_zero_point"), None, ValueError, "no place .*weight_zero_point"),
         ("int4", with_key("weight_scale", torch.ones(F, 5)), None, ValueError, "be stored as"),
         ("int4", None, {"config_groups": GROUPS}, ValueError, "must agree on group_size"),
+        ("DeepSeek-V3", None, {"weight_block_size": 128}, TypeError, "a list of two sizes"),
         ("int4", None, {"quant_method": "awq"}, ValueError, "quant_method must be .* got 'awq'"),
     ],
 )
@@ -166,9 +170,7 @@ def test_no_scale_is_dropped_or_guessed(layout, change, settings, error, message
         hf.load_experts(tmp_path, "mlp", CONFIG)
 
 
-def test_what_cannot_hold_them_says_so(tmp_path):
+def test_a_scheme_that_is_never_packed(tmp_path):
     write(tmp_path, "DeepSeek-V3")
-    with pytest.raises(ValueError, match="read quantised experts with load_experts"):
-        hf.load_layer(tmp_path, "mlp", CONFIG)
     with pytest.raises(ValueError, match="packed experts must have scheme"):
         hf.load_experts(tmp_path, "mlp", CONFIG, scheme="fused")

@@ -1,0 +1,287 @@
+"""`load_model`, against stock transformers on the weights that the files stand for."""
+
+import copy
+import io
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from moe_ref import hf, record_routing
+from moe_ref.weights import quantize
+from moe_ref.weights.formats import E4M3, FORMATS
+from moe_ref.weights.parameter import PackedWeight, frozen
+from tests.hf.test_packed import LAYOUTS
+from tests.tiny_models import (
+    CHECKPOINTING_RENAMED,
+    assert_all_near,
+    assert_near,
+    gradients,
+    lora,
+    tiny,
+    tokens,
+    transformers,
+)
+
+IDS = tokens(2, 6)
+SIZES = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32}
+
+
+def stock(folder, **options):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, experts_implementation="eager", output_loading_info=True, **options
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def packed_in(model):
+    return {name: p for name, p in model.named_parameters() if isinstance(p, PackedWeight)}
+
+
+def rounded(model, format):
+    """The model, with wide experts that have the values of packed ones."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.up_proj", "experts.down_proj")):
+            transposed = model.get_submodule(name.rpartition(".")[0]).is_transposed
+            view = weight.data.mT if transposed else weight.data
+            view.copy_(quantize(view, format).dequantize())
+    return model
+
+
+def both(folder, family, format, **options):
+    """Ours, quantised as it is read, and the stock model that it stands for."""
+    (model := tiny(family, **SIZES)).save_pretrained(folder)
+    return hf.load_model(folder, format, **options), rounded(model, format)
+
+
+def edit(folder, change=dict, **config):
+    tensors = change(load_file(folder / "model.safetensors"))
+    save_file({k: v.clone().contiguous() for k, v in tensors.items()}, folder / "model.safetensors")
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+
+
+def publish(folder, layout, family="deepseek_v3"):
+    """Pack every projection, attention's too. Return the model that those files stand for."""
+    tiny(family, **SIZES, q_lora_rank=16, num_hidden_layers=2).save_pretrained(folder)
+    (format, spell), stored, meant = LAYOUTS[layout], {}, {}
+    for key, weight in load_file(folder / "model.safetensors").items():
+        stored[key] = meant[key] = weight.clone()
+        if any(word in key for word in ("_proj", "experts", ".wq_")) and weight.ndim == 2:
+            packed, module = quantize(stored.pop(key)[None], format), key.removesuffix("weight")
+            second = None if packed.row_scales is None else packed.row_scales[0, 0]
+            parts = spell(packed.codes[0], packed.scales[0], second)
+            stored |= {module + name: part for name, part in parts.items()}
+            meant[key] = packed.dequantize()[0]
+    edit(folder, lambda _: meant)
+    expected = copy.deepcopy(stock(folder))
+    edit(folder, lambda _: stored)
+    return expected
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_published_layout_stays_packed_and_its_other_linears_are_expanded(layout, tmp_path):
+    family = "deepseek_v4" if layout == "DeepSeek-V4" else "deepseek_v3"
+    expected, model = publish(tmp_path, layout, family), hf.load_model(tmp_path)
+    assert {p.format for p in packed_in(model).values()} == {LAYOUTS[layout][0]}
+    assert packed_in(model).keys() == {n for n, p in expected.named_parameters() if p.ndim == 3}
+    assert_all_near(model.state_dict(), expected.state_dict(), 3e-7 if layout == "NVFP4" else 0)
+    assert_near(model(IDS).logits, expected(IDS).logits)
+
+    block, layer = model.model.layers[1].mlp, "ffn" if family == "deepseek_v4" else "mlp"
+    keys = load_file(tmp_path / "model.safetensors")
+    prefix = next(key for key in keys if f"1.{layer}.experts" in key).split(".experts")[0]
+    layer, x = hf.load_layer(tmp_path, prefix), torch.randn(1, 5, 64)
+    assert packed_in(layer).keys() == {"experts.gate_up_proj", "experts.down_proj"}
+    assert not any(weight.requires_grad for weight in packed_in(layer).values())
+    assert_near(layer(x)[0], block(x))
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [
+        ("mixtral", "fp8_row"),
+        ("qwen3_moe", "int4"),
+        ("granitemoe", "nvfp4"),
+        ("gpt_oss", "mxfp4"),
+        ("deepseek_v4", "mxfp4"),
+        ("nemotron_h", "mxfp4"),
+        ("gemma4_text", "fp8_block"),
+    ],
+)
+def test_it_quantises_as_it_reads_generates_and_reads_back_what_it_saves(family, format, tmp_path):
+    model, expected = both(tmp_path, family, format)
+    assert len(packed_in(model)) == 4 and model.name_or_path == str(tmp_path)
+    assert_all_near(model.state_dict(), expected.state_dict(), 0)
+    options = {"max_new_tokens": 3, "do_sample": False}
+    assert model.generate(IDS, **options).equal(expected.generate(IDS, **options))
+
+    model.generation_config.max_new_tokens = 7
+    model.save_pretrained(tmp_path, max_shard_size="60kB")  # over the files that it was read from
+    (tmp_path / "model.safetensors").unlink(missing_ok=True)
+    again = hf.load_model(tmp_path, format)
+    assert again.generation_config.max_new_tokens == 7
+    assert_all_near(again.state_dict(), expected.state_dict(), 0)
+    for name, weight in packed_in(again).items():
+        assert weight.scales.dtype == packed_in(model)[name].scales.dtype
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "sizes"),
+    [
+        ("qwen3_moe", "fp8_block", {"hidden_size": 160, "moe_intermediate_size": 192}),  # partial
+        ("mixtral", "fp8_block", SIZES),
+        ("gpt_oss", "mxfp4", SIZES | {"intermediate_size": 64}),  # square
+        ("deepseek_v4", "mxfp4", SIZES | {"expert_dtype": "fp4"}),
+        ("qwen3_moe", "int4", SIZES),
+        ("qwen3_moe", "fp8_row", SIZES),
+        ("qwen3_moe", "mxfp4", SIZES),
+    ],
+)
+def test_stock_transformers_loads_what_it_saves(family, format, sizes, tmp_path):
+    (expected := tiny(family, **sizes)).save_pretrained(tmp_path / "wide")
+    hf.load_model(tmp_path / "wide", format).save_pretrained(tmp_path / "packed")
+    settings = json.loads((tmp_path / "packed/config.json").read_text())["quantization_config"]
+    if (method := settings["quant_method"]) == "compressed-tensors":
+        pytest.importorskip("compressed_tensors")
+    kind = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}.get(method)
+    options = {"quantization_config": kind(dequantize=True)} if kind else {}  # or it needs kernels
+    found = stock(tmp_path / "packed", **options).state_dict()
+    expected = rounded(expected, format).state_dict()
+    assert_all_near({k: v.to(expected[k].dtype) for k, v in found.items()}, expected, 2**-8)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_fp8_that_is_stored_as_a_stack(transposed, tmp_path):
+    family = "gpt_oss" if transposed else "gemma4_text"
+    (expected := tiny(family, **SIZES)).save_pretrained(tmp_path)
+
+    def pack(tensors):
+        for key in [key for key in tensors if key.endswith("_proj")]:
+            scales = torch.rand(
+                8,
+                *(-(-size // n) for size, n in zip(tensors[key].shape[1:], (24, 16), strict=True)),
+            )
+            tensors |= {key: tensors[key].to(E4M3), f"{key}_scale_inv": scales}
+            spread = scales.repeat_interleave(24, 1).repeat_interleave(16, 2)
+            wide = tensors[key].float()
+            expected.get_parameter(key).data = wide * spread[:, : wide.shape[1], : wide.shape[2]]
+        return tensors
+
+    edit(tmp_path, pack, quantization_config={"quant_method": "fp8", "weight_block_size": [24, 16]})
+    model = hf.load_model(tmp_path)
+    assert len(packed_in(model)) == 4
+    assert_near(model(IDS).logits, expected(IDS).logits)
+
+
+@CHECKPOINTING_RENAMED
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        ("mixtral", "auto"),
+        ("gpt_oss", "auto"),
+        pytest.param("gpt_oss", "triton", marks=pytest.mark.gpu),
+    ],
+)
+def test_adapters_train_without_a_wide_weight_and_load_in_stock(
+    family, backend, tmp_path, monkeypatch
+):
+    device = "cuda" if backend == "triton" else "cpu"
+    model, expected = both(tmp_path, family, "nvfp4", backend=backend, device=device)
+    monkeypatch.delattr(PackedWeight, "wide")
+    model = lora(model.train()).to(device)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.save_pretrained(tmp_path / "adapter")
+    peft = pytest.importorskip("peft")
+    expected = peft.PeftModel.from_pretrained(expected, tmp_path / "adapter", is_trainable=True)
+    for each in (model, expected.to(device)):
+        each(IDS.to(device), labels=IDS.to(device)).loss.backward()
+    assert_all_near(gradients(model), gradients(expected), 1e-4)
+    with pytest.raises(RuntimeError, match="packed experts are frozen"):
+        model.merge_and_unload()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_cast_or_a_copy_leaves_every_scale_as_it_is(format):
+    packed, module = quantize(torch.randn(2, 6, 32), format), torch.nn.Module()
+    module.weight = frozen(packed, torch.float32, transposed=True)
+    with torch.inference_mode():
+        assert module.state_dict()["weight"].to(torch.half).format == format
+    torch.save(copy.deepcopy(module).bfloat16().half().double(), file := io.BytesIO())
+    other = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert other.weight.dtype == torch.float64 and other.weight.scales.dtype == packed.scales.dtype
+    assert other.weight.equal(packed.dequantize().mT.double()) and format in repr(other.weight)
+
+    other.weight = frozen(quantize(torch.ones(2, 6, 32), format), torch.float32, transposed=True)
+    other.load_state_dict(module.state_dict())
+    other.weight.copy_(packed.dequantize().mT)  # as DDP does, with the values that it has
+    with pytest.raises(RuntimeError, match="packed experts are frozen"):
+        other.weight.copy_(torch.ones(2, 32, 6))
+    with pytest.raises(RuntimeError, match="packed experts are frozen"):
+        other.weight.data = torch.ones(2, 32, 6)
+    other.weight.data = other.weight.data.double()  # as PEFT prepares a quantised model
+    assert other.weight.equal(packed.dequantize().mT.double())
+    assert other.to("meta").weight.codes.is_meta and not module.weight.codes.is_meta
+
+
+def test_a_cast_model_runs_and_so_does_stock_code_on_it(tmp_path):
+    model, expected = both(tmp_path, "qwen3_moe", "nvfp4")
+    with record_routing(model.double()) as trace:
+        assert_near(model(IDS).logits, expected.double()(IDS).logits)
+    assert len(trace) == 2 and len(packed_in(model)) == 4
+    model.set_experts_implementation("eager")
+    assert_near(model(IDS).logits, expected(IDS).logits)
+    assert hf.load_model(tmp_path, "int4", dtype=torch.bfloat16)(IDS).logits.dtype == torch.bfloat16
+
+
+UP, QUERY = "model.layers.1.mlp.experts.3.up_proj", "model.layers.0.self_attn.q_b_proj"
+CT = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+INT8 = {"a": {"weights": {"type": "int", "num_bits": 8}}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "message"),
+    [
+        ({f"{UP}.weight_zero_point": torch.ones(1)}, None, "unused, such as .*zero_point"),
+        ({f"{QUERY}.pre_quant_scale": torch.ones(1)}, None, "unused, such as .*pre_quant_scale"),
+        ({f"{QUERY}.weight_scale": None}, None, "q_b_proj.weight must have dtype"),
+        ({f"{QUERY}.weight_scale_2": None}, None, "q_b_proj.weight_scale must have dtype"),
+        ({f"{UP}.weight_scale": None}, None, "up_proj.weight must have dtype"),
+        ({f"{UP}.weight": None}, None, "up_proj.weight.* is missing|unused"),
+        ({f"{UP.replace('3', '8')}.weight": torch.ones(1)}, None, "unused, such as .*experts.8"),
+        ({}, {"quant_method": "bitsandbytes"}, "got 'bitsandbytes'"),
+        ({}, {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "got W4A8_AWQ"),
+        ({}, CT | {"config_groups": INT8}, "got pack-quantized with int8 weights"),
+        ({}, CT | {"transform_config": {"a": "hadamard"}}, "no transform_config"),
+    ],
+)
+def test_nothing_is_dropped_or_guessed(changes, settings, message, tmp_path):
+    publish(tmp_path, "ModelOpt")
+    edit(
+        tmp_path,
+        lambda tensors: {k: v for k, v in (tensors | changes).items() if v is not None},
+        quantization_config=settings,
+    )
+    with pytest.raises((TypeError, ValueError), match=message):
+        hf.load_model(tmp_path)
+
+
+def test_what_cannot_be_done_is_refused(tmp_path):
+    model, _ = both(tmp_path / "wide", "gpt_oss", "mxfp4")
+    model.save_pretrained(tmp_path / "packed")
+    with pytest.raises(ValueError, match="quantize must be 'mxfp4' or None"):
+        hf.load_model(tmp_path / "packed", "int4")
+    with pytest.raises(ValueError, match="quantize must be one of"):
+        hf.load_model(tmp_path / "wide", "nf4")
+    with pytest.raises(TypeError, match="dtype must be one of"):
+        hf.load_model(tmp_path / "wide", dtype="auto")
+    with pytest.raises(ValueError, match="prune first"):
+        hf.prune(model, [IDS])
+    other = hf.load_model(tmp_path / "wide", "int4")
+    with pytest.raises(ValueError, match="no published layout holds gpt_oss's experts in int4"):
+        other.save_pretrained(tmp_path / "other")
+    model.model.layers[0] = other.model.layers[0]
+    with pytest.raises(ValueError, match="must share one format"):
+        model.save_pretrained(tmp_path / "other")
