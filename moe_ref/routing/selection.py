@@ -1,6 +1,7 @@
 """The select step: the only place where one kind of router differs from another."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_ref.config import RouterConfig
@@ -46,9 +47,14 @@ def select_by_expert(
     # Rank in log space, where small scores do not underflow into ties. Sigmoid and softplus keep
     # the order of the logits; softmax compares within a token first.
     ranking_TE = logits_TE.log_softmax(dim=-1) if config.score == "softmax" else logits_TE
-    if mask_T is not None:
-        ranking_TE = ranking_TE.masked_fill(~mask_T[:, None], -torch.inf)
-    place_TE = best(ranking_TE.T, num_tokens).argsort(dim=-1).T
-    quota = expert_capacity(num_tokens if mask_T is None else mask_T.sum(), top_k, num_experts)
+    real_T = logits_TE.new_ones(num_tokens, dtype=torch.bool) if mask_T is None else mask_T
+    ranking_ET = ranking_TE.where(real_T[:, None], -torch.inf).nan_to_num(torch.inf).T.contiguous()
+    quota = expert_capacity(real_T.sum(), top_k, num_experts)
+    # Sorting every token would take longer than the experts. So find the value in last place,
+    # take the tokens above it, and fill up with the earliest of those that tie.
+    leading_EC = ranking_ET.topk(expert_capacity(num_tokens, top_k, num_experts)).values
+    last_E1 = F.pad(leading_EC, (1, 0), value=torch.inf).index_select(1, quota[None])
+    above_ET, tied_ET = ranking_ET > last_E1, ranking_ET == last_E1
+    fits_ET = above_ET.sum(dim=1, keepdim=True) + tied_ET.cumsum(dim=1) <= quota
     ids_E = torch.arange(num_experts, device=logits_TE.device)
-    return torch.where(place_TE < quota, ids_E, num_experts).contiguous()
+    return torch.where((above_ET | (tied_ET & fits_ET)).T, ids_E, num_experts).contiguous()
