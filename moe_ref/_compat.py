@@ -183,6 +183,15 @@ def activation_parts(experts: Any) -> tuple[Any, ...]:
     return experts._modules.get("act_fn"), own.get("act_fn"), own.get("_apply_gate")
 
 
+def is_initialised(module: torch.nn.Module) -> bool:
+    """Whether transformers' ``init_weights`` would leave the module as it is."""
+    return vars(module).get("_is_hf_initialized", False)
+
+
+def mark_initialised(module: torch.nn.Module, done: bool) -> None:
+    vars(module)["_is_hf_initialized"] = done
+
+
 def is_parallelised(module: torch.nn.Module) -> bool:
     """Whether transformers' tensor or expert parallelism has wrapped the module's forward."""
     return vars(module).get("_is_hooked", False)

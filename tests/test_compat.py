@@ -107,6 +107,17 @@ def test_transformers_experts():
         experts(h, h, h)
 
 
+def test_transformers_initialises_only_what_is_not_marked():
+    from tests.tiny_models import tiny
+
+    model = tiny("mixtral")
+    for done in (True, False):
+        _compat.mark_initialised(model.lm_head, done)
+        before = model.lm_head.weight.clone()
+        model.init_weights()
+        assert model.lm_head.weight.equal(before) == done and _compat.is_initialised(model.lm_head)
+
+
 def test_private_names_in_transformers_source():
     """tests/hf/test_ranks.py and test_every_family.py run what these names stand for."""
     transformers = pytest.importorskip("transformers")

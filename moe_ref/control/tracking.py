@@ -95,6 +95,11 @@ class Tracker:
                 model, arguments, cache is not None and cache is self._last_cache, cached
             )
             self._last_cache = None
+        elif self._call is not None and self._call.runs and "decoder_input_ids" in kwargs:
+            raise ValueError(
+                "every layer must see the same tokens, got an encoder's and then a decoder's; "
+                "pass one of the two"
+            )
 
     @uncompiled
     def _leave(self, model: nn.Module, args: Any, output: Any) -> None:

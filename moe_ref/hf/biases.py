@@ -77,7 +77,7 @@ def _save_adapter(
     biases = {
         key: whole(value).detach().cpu().clone()
         for key, value in state.items()
-        if key.rpartition(".")[2] in BIAS_NAMES and not _PEFTS_OWN.search(key)
+        if key.rpartition(".")[2] in (*BIAS_NAMES, "selection_bias") and not _PEFTS_OWN.search(key)
     }
     if not given.get("is_main_process", True):
         return

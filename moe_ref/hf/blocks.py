@@ -1,6 +1,7 @@
 """From a transformers MoE block to an ``MoELayer``, and back into the model."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,13 +11,16 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from moe_ref._checks import check_choice, check_type
-from moe_ref._compat import offload_hook
+from moe_ref._compat import is_initialised, offload_hook
+from moe_ref._on_import import on_import
 from moe_ref.backends.choice import BACKENDS
 from moe_ref.config import MoEConfig
 from moe_ref.control.patching import unwrapped
 from moe_ref.hf.activations import recognise
-from moe_ref.hf.adapter import BlockAdapter, scheme_in_memory
+from moe_ref.hf.adapter import BlockAdapter, initialise, scheme_in_memory
+from moe_ref.hf.foreign import guard_peft, guard_transformers
 from moe_ref.hf.interface import is_interface_experts, is_sharded, router_outputs
+from moe_ref.hf.padding import tell_of_padding
 from moe_ref.hf.weights import Source, State, fill, read_block
 from moe_ref.layer import MoELayer
 from moe_ref.presets.families import FAMILIES, family_config
@@ -73,6 +77,12 @@ def convert(model: Model, *, backend: str = "auto") -> Model:
     for name, config in configs.items():  # one at a time, so that few weights exist twice
         block = model.get_submodule(name)
         model.set_submodule(name, BlockAdapter(block, _build(block, config, backend, clone=False)))
+    for whole in (each for each in model.modules() if hasattr(each, "base_model_prefix")):
+        adapters = [each for each in whole.modules() if isinstance(each, BlockAdapter)]
+        if adapters and "layers" in dict(whole.named_children()):
+            tell_of_padding(whole, adapters)
+        if not all(map(is_initialised, adapters)):
+            vars(whole)["initialize_weights"] = functools.partial(initialise, whole)
     return model
 
 
@@ -106,18 +116,17 @@ def _check_router(block: Any, config: MoEConfig) -> None:
     probe = copy.copy(block.gate if hasattr(block, "gate") else block.router)
     generator, table = torch.Generator().manual_seed(0), getattr(probe, "tid2eid", None)
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        x, tokens = torch.randn(64, config.hidden_size, generator=generator), torch.arange(64)
-        weight = (
-            torch.randn(config.num_experts, x.shape[1], generator=generator) / x.shape[1] ** 0.5
-        )
-        zeros = torch.zeros(config.num_experts)
+        draw = functools.partial(torch.randn, generator=generator, dtype=torch.float32)
+        x, tokens = draw(64, config.hidden_size), torch.arange(64)
+        weight = draw(config.num_experts, config.hidden_size) / config.hidden_size**0.5
+        zeros = x.new_zeros(config.num_experts)
         ids = None if table is None else forced_routing(64, config.num_experts, config.top_k)
         vars(probe).update(weight=weight, bias=zeros, e_score_correction_bias=zeros, tid2eid=ids)
         inputs = (x,) if ids is None else (x, tokens)
         _, weights, chosen = router_outputs(type(probe).forward(probe, *inputs))
         bias = zeros if config.router.selection_bias else None
         ours = route(x @ weight.T, config.top_k, config.router, selection_bias=bias, expert_ids=ids)
-        by_expert = torch.zeros(64, config.num_experts).scatter
+        by_expert = x.new_zeros(64, config.num_experts).scatter
         gaps = by_expert(1, chosen, weights.float()) - by_expert(1, ours.expert_ids, ours.weights)
     if (gaps.abs().amax(dim=1) > 1e-4).sum() > 1:  # one token may have met a tie
         raise ValueError(
@@ -169,3 +178,7 @@ def _build(block: nn.Module, config: MoEConfig, backend: str, clone: bool) -> Mo
 
 def _copies(state: State) -> State:
     return {key: value.detach().clone() for key, value in state.items()}
+
+
+on_import("peft.peft_model", guard_peft)
+on_import("transformers.integrations.peft", guard_transformers)

@@ -1,5 +1,7 @@
 """Balancer and BalanceCallback, against the formulas applied to unpadded samples one by one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from moe_ref import BalanceConfig, hf
 from tests.tiny_models import (
+    FAMILIES,
     assert_all_near,
     assert_near,
     blocks,
@@ -170,13 +173,16 @@ def test_misuse():
         _ = hf.BalanceCallbac
 
 
+# Two steps of plain SGD, each on four samples in order.
+TWO_STEPS = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant"}
+TWO_STEPS |= {"max_grad_norm": 0, "train_sampling_strategy": "sequential", "logging_steps": 1}
+TWO_STEPS |= {"gradient_accumulation_steps": 2, "num_train_epochs": 1, "save_strategy": "no"}
+TWO_STEPS |= {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
+
+
 def trainer(model, folder, callback=None, per_device=2, more=None, **changes):
-    """Two steps of plain SGD, each on four samples in order."""
-    options = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant"}
-    options |= {"max_grad_norm": 0, "train_sampling_strategy": "sequential", "logging_steps": 1}
-    options |= {"per_device_train_batch_size": per_device, "gradient_accumulation_steps": 2}
-    options |= {"num_train_epochs": 1, "save_strategy": "no", "use_cpu": True, "report_to": "none"}
-    options |= {"remove_unused_columns": False, "disable_tqdm": True}
+    options = TWO_STEPS | {"per_device_train_batch_size": per_device}
+    options |= {"remove_unused_columns": False}
     return transformers.Trainer(
         model,
         transformers.TrainingArguments(str(folder), **options | changes),
@@ -295,3 +301,45 @@ def test_what_the_callback_refuses(tmp_path):
     run.args._n_gpu = 2
     with pytest.raises(ValueError, match="one process for each GPU"):
         callback.on_train_begin(run.args, run.state, run.control, **given)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_converted_layers_own_load_and_loss_leave_out_padding(family):
+    stock, model, seen = tiny(family), hf.convert(tiny(family)).train(), []
+    model.gradient_checkpointing_enable()
+    for block in blocks(model).values():
+        if block.moe.router.hash_table is None:
+            block.moe.config = replace(block.moe.config, balance=CONFIG)
+        block.moe.register_forward_hook(lambda _, args, out: seen.append(out))
+    expected = 0
+    for samples in (SAMPLES[:3], SAMPLES[3:5]):  # the second mask must not reach the first's rerun
+        _, loss, loads = by_the_formulas(stock, samples)
+        logits, expected = model(**padded(samples), use_cache=False).logits, expected + loss
+        torch.testing.assert_close([out.load for out in seen[-2:]], list(loads.values()))
+        assert_near(logits, stock(**padded(samples)).logits)  # those of padding too
+    (sum(out.aux_loss for out in seen) + expected).backward()
+    embedding = "model.embed_tokens.weight"
+    assert_near(gradients(model)[embedding], gradients(stock)[embedding], 2e-4)
+
+
+def test_trls_sft_trainer_with_its_own_adapter(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # or TRL reports its use
+    trl, datasets, tokenizers = map(pytest.importorskip, ("trl", "datasets", "tokenizers"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(48)}, "0"))
+    adapter = lora(tiny("glm4_moe"), task_type="CAUSAL_LM").peft_config["default"]
+    options = TWO_STEPS | {"per_device_train_batch_size": 2, "bf16": False}
+    run = trl.SFTTrainer(
+        hf.use_backend(tiny("glm4_moe")),
+        trl.SFTConfig(str(tmp_path), **options, router_aux_loss_coef=0),
+        train_dataset=datasets.Dataset.from_dict({"input_ids": [s.tolist() for s in SAMPLES]}),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=words, pad_token="0", eos_token="0"
+        ),
+        peft_config=adapter,
+        callbacks=[hf.BalanceCallback(CONFIG)],
+    )
+    start = lora(tiny("glm4_moe"), task_type="CAUSAL_LM")
+    run.model.load_state_dict(start.state_dict())
+    run.train()
+    assert_all_near(run.model.state_dict(), trained_by_hand(start, equal_shares=True)[0], 1e-4)
+    assert run.state.log_history[0]["moe/max_over_mean"] > 1

@@ -116,6 +116,33 @@ def test_convert_keeps_dtype_mode_and_frozen_weights(family):
         assert layer.router.selection_bias.dtype == torch.float32
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_convert_under_another_default_dtype(dtype):
+    model, ids = tiny("glm4_moe"), tokens(1, 5)
+    expected = model(ids).logits
+    torch.set_default_dtype(dtype)
+    try:
+        hf.convert(model)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_near(model(ids).logits, expected)
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "glm4_moe", "gpt_oss"])
+def test_init_weights_fills_a_model_converted_on_meta_and_leaves_a_loaded_one(family):
+    loaded = hf.convert(tiny(family))
+    loaded.init_weights()
+    torch.testing.assert_close(dict(loaded.state_dict()), dict(tiny(family).state_dict()))
+    with torch.device("meta"):
+        model = hf.convert(type(loaded)(loaded.config))
+    for tensor in (*model.to_empty(device="cpu").parameters(), *model.buffers()):
+        tensor.data.fill_(torch.nan)
+    model.init_weights()
+    for name, tensor in next(iter(blocks(model).values())).moe.state_dict().items():
+        spread = 0 if name.endswith("bias") else model.config.initializer_range
+        assert tensor.square().mean().sqrt() == pytest.approx(spread, rel=0.5), name
+
+
 def test_a_converted_model_can_be_copied():
     model, ids = hf.convert(tiny("qwen2_moe")), tokens(1, 5)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):

@@ -23,7 +23,7 @@ CLASSES = [
     for module, text in SOURCES.items()
     for name in re.findall(r"\n@use_experts_implementation.*\nclass (\w+)", text)
 ]
-# Gemma's decoder layers hold their router and experts themselves; test_steering.py runs one whole.
+# Gemma's decoder layers hold their router and experts themselves; test_steering.py runs those.
 BLOCKS = [
     (module, name)
     for module, text in SOURCES.items()

@@ -9,11 +9,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe_ref import MoEConfig, MoELayer, hf
+from moe_ref import BalanceConfig, MoEConfig, MoELayer, hf
 from tests.tiny_models import (
     CHECKPOINTING_RENAMED,
     assert_all_near,
     assert_near,
+    footprint,
     gradients,
     lora,
     tiny,
@@ -104,19 +105,47 @@ def test_on_our_own_layer():
         assert_near(factor.grad, gradient)
 
 
-def test_a_converted_model_takes_its_own_adapters_and_refuses_stocks(tmp_path):
-    model, stock = lora(hf.convert(tiny("qwen3_moe"))), lora(tiny("qwen3_moe"))
+def test_a_converted_model_takes_its_own_adapters(tmp_path):
+    model, stock = lora(hf.convert(tiny("glm4_moe"))), lora(tiny("glm4_moe"))
     (logits, actual), (reference, expected) = run(model), run(stock)
     assert_near(logits, reference)
     assert_all_near({k.replace(".moe.", "."): v for k, v in actual.items()}, expected, 1e-4)
-    model.save_pretrained(tmp_path / "ours")
-    stock.save_pretrained(tmp_path / "stock")
-    again = peft.PeftModel.from_pretrained(hf.convert(tiny("qwen3_moe")), tmp_path / "ours")
-    assert_near(again(IDS).logits, logits)
-    with pytest.raises(ValueError, match="must have been made on one"):
-        peft.PeftModel.from_pretrained(hf.convert(tiny("qwen3_moe")), tmp_path / "stock")
+    with hf.Balancer(model, BalanceConfig(bias_rate=0.1)) as balancer:  # its biases are saved too
+        model(IDS)
+        balancer.step()
+    model.save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(hf.convert(tiny("glm4_moe")), tmp_path)
+    assert not torch.equal(model(IDS).logits, logits)
+    assert_near(again(IDS).logits, model(IDS).logits)
     with pytest.raises(ValueError, match="wrapped, as by an adapter"):
         hf.convert(stock)
+
+
+LOADERS = {
+    "PeftModel.from_pretrained": peft.PeftModel.from_pretrained,
+    "transformers' load_adapter": lambda model, path: model.load_adapter(str(path)),
+    "PeftModel.load_adapter": lambda model, path: model.load_adapter(path, "second"),
+}
+
+
+@pytest.mark.parametrize("how", LOADERS)
+@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe"])
+def test_a_stock_adapter_works_on_a_converted_model_or_leaves_it_as_it_was(family, how, tmp_path):
+    attention = {"target_modules": ["q_proj"], "target_parameters": None}
+    (stock := lora(tiny(family), **attention)).save_pretrained(tmp_path / "attention")
+    lora(tiny(family), target_modules=["q_proj"]).save_pretrained(tmp_path / "experts")
+    model = hf.convert(tiny(family))
+    model = lora(model, seed=9, **attention) if how == "PeftModel.load_adapter" else model
+
+    before = footprint(model), [p.requires_grad for p in model.parameters()]
+    with pytest.raises(ValueError, match="must have been made on one"):
+        LOADERS[how](model, tmp_path / "experts")
+    assert (footprint(model), [p.requires_grad for p in model.parameters()]) == before
+
+    LOADERS[how](model, tmp_path / "attention")
+    if how == "PeftModel.load_adapter":
+        model.set_adapter("second")
+    assert_near(model(IDS).logits, stock(IDS).logits)
 
 
 def test_a_new_process_needs_no_earlier_call_of_use_backend(tmp_path):

@@ -163,10 +163,10 @@ def folder_after(tmp_path_factory):
     return after
 
 
-def assert_trained(folder, adapted):
+def assert_trained(folder, adapted, per_device=1):
     expected = lora(tiny(FAMILY)) if adapted else tiny(FAMILY)
     stock = peft.PeftModel.from_pretrained(tiny(FAMILY), folder) if adapted else load(folder)
-    assert_all_near(stock.state_dict(), trained_by_hand(expected, per_device=1)[0], 1e-4)
+    assert_all_near(stock.state_dict(), trained_by_hand(expected, per_device)[0], 1e-4)
 
 
 @pytest.mark.parametrize("part", ["whole", "resumed"])
@@ -192,3 +192,32 @@ def test_a_sharded_converted_model_saves_what_stock_loads(how, folder_after):
 
 def test_under_expert_parallelism_ids_are_true_or_refused_and_convert_refuses(folder_after):
     folder_after("controls")  # the ranks assert it
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("adapted", [False, True])
+def test_trainers_own_fsdp_trains_resumes_and_saves(adapted, tmp_path):
+    """On one rank: without a GPU, accelerate ignores `fsdp=`."""
+    tiny(FAMILY).save_pretrained(tmp_path / "start")
+
+    def rank_main(rank, world_size):
+        from tests.hf.test_ranks import under_trainers_fsdp
+
+        under_trainers_fsdp(tmp_path, adapted)
+
+    run_ranks(rank_main, 1, backend="nccl")
+    for part in ("whole", "resumed"):
+        assert_trained(tmp_path / part, adapted, per_device=2)
+
+
+def under_trainers_fsdp(folder, adapted):
+    options = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "FULL_STATE_DICT"}}
+    options |= {"use_cpu": False, "save_strategy": "steps", "save_steps": 1}
+    sgd = torch.optim.SGD, {"lr": 0.1, "momentum": 1e-9}  # FSDP cannot resume one without state
+    for part, checkpoint in (("whole", None), ("resumed", str(folder / "whole/checkpoint-1"))):
+        model = hf.use_backend(load(folder / "start"))
+        model = lora(model, task_type="CAUSAL_LM") if adapted else model
+        run = trainer(model, folder / part, more={"optimizer_cls_and_kwargs": sgd}, **options)
+        run.train(resume_from_checkpoint=checkpoint)
+        assert any(hasattr(p, "placements") for p in run.model.parameters())
+        run.save_model()

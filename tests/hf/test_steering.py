@@ -10,19 +10,23 @@ from moe_ref.control import (
     RoutingTrace,
     calibrate,
     override_routing,
+    record_routing,
     replay_routing,
 )
 from tests.control.test_calibration import BATCHES, check
 from tests.control.test_replay import recorded, same_ids
 from tests.tiny_models import (
     CHECKPOINTING_RENAMED,
+    COMMON,
     FAMILIES,
     MORE_FAMILIES,
+    QWEN,
     assert_all_near,
     assert_near,
     footprint,
     gradients,
     lora,
+    randomise,
     tiny,
     tokens,
     transformers,
@@ -191,3 +195,41 @@ def test_a_layer_on_disk_is_calibrated_and_keeps_its_changes(family, tmp_path):
         hf.convert(offloaded)
     assert_near(offloaded(IDS).logits, model(IDS).logits)
     assert (tmp_path / "model/model.safetensors").read_bytes() == saved
+
+
+def test_diffusion_gemma_whose_encoder_and_decoder_see_other_tokens():
+    def build(seed=0, **changes):
+        text = COMMON | QWEN | {"top_k_experts": 3, "head_dim": 8, "global_head_dim": 8} | changes
+        vision = {"model_type": "gemma4_vision", "hidden_size": 8, "num_hidden_layers": 0}
+        config = transformers.DiffusionGemmaConfig(
+            text_config=text, vision_config=vision | {"position_embedding_size": 4}, canvas_length=6
+        )
+        return randomise(transformers.DiffusionGemmaForBlockDiffusion(config), seed).eval()
+
+    def run(model):
+        out = model(IDS, attention_mask=MASK, decoder_input_ids=tokens(2, 6, seed=1))
+        out.logits.square().mean().backward()
+        return out.logits, gradients(model)
+
+    if not hasattr(transformers, "DiffusionGemmaConfig"):
+        pytest.skip("this release of transformers lacks the family")
+    model, other = hf.use_backend(build()), build(seed=1)
+    (logits, expected), (reference, theirs) = run(model), run(build())
+    assert_near(logits, reference, 1e-4)
+    assert_all_near(expected, theirs, 1e-3)
+    with override_routing(model, 5):
+        assert_near(run(model)[0], run(build(top_k_experts=5))[0], 1e-4)
+    with pytest.raises(ValueError, match="pass one of the two"), record_routing(model):
+        run(model)  # the canvas has the prompt's shape, but not its padding
+
+    for name, real in (("model.encoder", 10), ("model.decoder", 12)):
+        part = model.get_submodule(name)
+        with record_routing(part) as own, record_routing(other.get_submodule(name)) as foreign:
+            run(model), run(other)
+        with replay_routing(part, own):
+            again, actual = run(model)
+        assert torch.equal(again, logits) and own.lengths.sum() == real
+        assert_all_near(actual, expected)
+        with replay_routing(part, foreign), record_routing(part) as used:
+            assert not torch.equal(run(model)[0], logits)
+        same_ids(used, foreign)
