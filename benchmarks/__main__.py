@@ -19,6 +19,7 @@ ON_GPU = {
     "layer": "layer:run",
     "decoding": "decoding:run",
     "packed": "packed:run",
+    "fp8": "fp8:run",
     "multiply": "multiply:run",
     "grouping": "grouping:run",
     "steps": "steps:run",

@@ -5,15 +5,22 @@ import torch.nn.functional as F
 
 
 def baseline(x, expert_ids, weights, gate_up_proj, down_proj):
-    num_tokens, top_k = expert_ids.shape
+    order, ends = sort_by_expert(expert_ids, len(down_proj))
+    tokens = order // expert_ids.shape[1]
+    gate, up = F.grouped_mm(x[tokens], gate_up_proj.mT, offs=ends).chunk(2, dim=-1)
+    return weighted_sum(F.grouped_mm(F.silu(gate) * up, down_proj.mT, offs=ends), order, weights)
+
+
+def sort_by_expert(expert_ids, num_experts):
     sorted_ids, order = expert_ids.flatten().sort(stable=True)
-    experts = torch.arange(len(down_proj), device=x.device)
-    ends = torch.searchsorted(sorted_ids, experts, right=True, out_int32=True)
-    gate, up = F.grouped_mm(x[order // top_k], gate_up_proj.mT, offs=ends).chunk(2, dim=-1)
-    rows = F.grouped_mm(F.silu(gate) * up, down_proj.mT, offs=ends)
-    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-    slots = rows[inverse].view(num_tokens, top_k, -1)
-    return (slots.float() * weights[..., None]).sum(dim=1).to(x.dtype)
+    experts = torch.arange(num_experts, device=order.device)
+    return order, torch.searchsorted(sorted_ids, experts, right=True, out_int32=True)
+
+
+def weighted_sum(rows, order, weights):
+    positions = torch.arange(len(order), device=order.device)
+    slots = rows[torch.empty_like(order).scatter_(0, order, positions)].view(*weights.shape, -1)
+    return (slots.float() * weights[..., None]).sum(dim=1).to(rows.dtype)
 
 
 def baseline_layer(top_k, router_weight, gate_up_proj, down_proj, x):

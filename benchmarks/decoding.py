@@ -1,13 +1,13 @@
 """A few tokens on the Qwen3 shape, where the time goes to reading weights and to launches."""
 
 import statistics
-import time
+from functools import partial
 
 import torch
 
 from benchmarks.accuracy import exact_results
 from benchmarks.experts import OUR_ERROR_LIMIT, ours
-from benchmarks.measure import capture, race
+from benchmarks.measure import capture, race, race_by_the_clock
 from benchmarks.peers import transformers_experts
 from benchmarks.shapes import QWEN3, make_inputs
 from moe_ref.testing import relative_error
@@ -29,36 +29,25 @@ def _routings(tokens):
     return torch.rand(STEPS, tokens, experts, device="cuda").topk(top_k).indices.unbind()
 
 
-def _wall_us(run, repeats=15):
-    """Microseconds a step by the host's clock, so that launching counts too."""
-    times = []
-    for _ in range(repeats):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        run()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) / STEPS * 1e6
-
-
 def _decode(tokens, contestants):
     inputs, grad = make_inputs(QWEN3._replace(tokens=tokens))
     expected = exact_results(inputs, grad)[0]
     (x, _, *rest), routings = inputs, _routings(tokens)
     touched = statistics.mean(len(ids.unique()) for ids in routings)
     row = {"tokens": tokens, "touched_bytes": touched * (rest[1][0].nbytes + rest[2][0].nbytes)}
+
+    def steps(function):
+        for ids in routings:
+            function(x, ids, *rest)
+
     with torch.no_grad():
         if (error := relative_error(ours(*inputs), expected)) > OUR_ERROR_LIMIT:
             raise RuntimeError(f"decoding {tokens} tokens has a relative error of {error}")
-        for name, function in contestants.items():
-
-            def steps(function=function):
-                for ids in routings:
-                    function(x, ids, *rest)
-
-            row[name] = {"eager_us": _wall_us(steps)}
-            if name == "moe_ref":
-                row[name]["graph_us"] = _wall_us(capture(steps))
+        calls = {name: partial(steps, function) for name, function in contestants.items()}
+        for name, ms in race_by_the_clock(calls, steps=1, rounds=15).items():
+            row[name] = {"eager_us": 1e3 * ms / STEPS}
+        replayed = race_by_the_clock({"graph": capture(calls["moe_ref"])}, steps=1, rounds=15)
+        row["moe_ref"]["graph_us"] = 1e3 * replayed["graph"] / STEPS
     return row
 
 

@@ -97,7 +97,8 @@ def _time(shape, prepared):
 
 
 def run():
-    about_peers = {"full_peer_tuning": peers.FULL_TUNING, "versions": peers.versions()}
+    versions = peers.versions("transformers", "liger_kernel", "sonic-moe", "quack-kernels")
+    about_peers = {"full_peer_tuning": peers.FULL_TUNING, "versions": versions}
     found = {}
     for shapes in (WITH_PEERS, [each for each in OTHERS if each not in WITH_PEERS]):  # for memory
         found |= zip(shapes, in_turns(shapes, _compile, _time), strict=True)

@@ -4,12 +4,12 @@ The weights are random. Every figure is a median of wall time, with the variants
 """
 
 import copy
-import statistics
-import time
+from functools import partial
 
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, Qwen3MoeConfig
 
+from benchmarks.measure import race_by_the_clock
 from moe_ref import hf, presets
 from moe_ref.control import record_routing
 from moe_ref.routing import load_stats
@@ -28,19 +28,17 @@ def build(device, small, layers=LAYERS):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def race(variants, step, rounds):
-    """Milliseconds of `step(model)` for each variant, after two rounds of warm-up."""
-    times = {name: [] for name in variants}
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    for _ in range(2 + rounds):
-        for name, select in variants.items():
-            model = select()
-            wait()
-            start = time.perf_counter()
-            step(model)
-            wait()
-            times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(values[2:]) for name, values in times.items()}
+def twin(model, implementation="grouped_mm"):
+    """The very same parameters in modules of its own, which can be changed apart from `model`."""
+    other = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    other.set_experts_implementation(implementation)
+    return other
+
+
+def time_each(variants, step, rounds):
+    """Milliseconds of `step(model)` for each model in `variants`."""
+    calls = {name: partial(step, model) for name, model in variants.items()}
+    return race_by_the_clock(calls, steps=1, rounds=rounds)
 
 
 def decoder_layer(model, variants, ids, rounds):
@@ -55,12 +53,12 @@ def decoder_layer(model, variants, ids, rounds):
         torch.autograd.grad(forward(model), [x, *model.model.layers[0].parameters()], upstream)
 
     with torch.no_grad():
-        outputs = {name: forward(select()).float() for name, select in variants.items()}
+        outputs = {name: forward(each).float() for name, each in variants.items()}
         with record_routing(model.model.layers[0]) as trace:
             forward(model)
     theirs = outputs["grouped_mm"]
     return {
-        "ms": race(variants, step, rounds),
+        "ms": time_each(variants, step, rounds),
         "relative_difference": {
             name: ((y - theirs).norm() / theirs.norm()).item() for name, y in outputs.items()
         },
@@ -68,16 +66,19 @@ def decoder_layer(model, variants, ids, rounds):
     }
 
 
-def training_step(models, variants, ids, rounds):
+def training_step(variants, ids, rounds):
     # A rate of 0 does all of AdamW's work, and keeps the routing the same from step to step.
-    optimizers = {m: torch.optim.AdamW(m.parameters(), lr=0.0, fused=True) for m in models}
+    optimizers = {  # twins share a head, and so an optimiser
+        model.lm_head.weight: torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+        for model in variants.values()
+    }
 
     def step(model):
         model(ids, labels=ids, use_cache=False).loss.backward()
-        optimizers[model].step()
-        optimizers[model].zero_grad()
+        optimizers[model.lm_head.weight].step()
+        optimizers[model.lm_head.weight].zero_grad()
 
-    return {"ms": race(variants, step, rounds)}
+    return {"ms": time_each(variants, step, rounds)}
 
 
 @torch.inference_mode()
@@ -92,7 +93,7 @@ def decoding(variants, ids, rounds, steps=16):
                 key: value for key, value in output.items() if isinstance(value, DynamicCache)
             }
 
-    return {"ms": {name: ms / steps for name, ms in race(variants, step, rounds).items()}}
+    return {"ms": {name: ms / steps for name, ms in time_each(variants, step, rounds).items()}}
 
 
 def run(small=False):
@@ -100,15 +101,12 @@ def run(small=False):
     device, length, rounds = ("cpu", 16, 1) if small else ("cuda", 4096, 7)
     torch.manual_seed(0)
     model = build(device, small)
-    converted = hf.convert(copy.deepcopy(model))
-
-    def stock(name):
-        model.set_experts_implementation(name)
-        return model
-
-    variants = {"grouped_mm": lambda: stock("grouped_mm")}
-    variants |= {"use_backend": lambda: hf.use_backend(model), "convert": lambda: converted}
-    to_decode = variants | {"batched_mm": lambda: stock("batched_mm")}
+    variants = {
+        "grouped_mm": twin(model),
+        "use_backend": hf.use_backend(twin(model)),
+        "convert": hf.convert(copy.deepcopy(model)),
+    }
+    to_decode = variants | {"batched_mm": twin(model, "batched_mm")}
     cases = {
         "decoder_layer": ((4, length), lambda ids: decoder_layer(model, variants, ids, rounds)),
         # The same tokens in shorter sequences, where attention takes less of the time.
@@ -116,10 +114,7 @@ def run(small=False):
             (16, length // 4),
             lambda ids: decoder_layer(model, variants, ids, rounds),
         ),
-        "training_step": (
-            (2, length),
-            lambda ids: training_step((model, converted), variants, ids, rounds),
-        ),
+        "training_step": ((2, length), lambda ids: training_step(variants, ids, rounds)),
         "decoding_1": ((1, 16), lambda ids: decoding(to_decode, ids, rounds)),
         "decoding_16": ((16, 16), lambda ids: decoding(to_decode, ids, rounds)),
     }

@@ -1,17 +1,24 @@
-"""LoRA on the experts of two Qwen3-30B-A3B layers: PEFT on transformers' experts, and on ours.
+"""LoRA on the experts of two Qwen3-30B-A3B layers: PEFT alone, on our experts, and on the peers'.
 
 A step is forward + backward through both decoder layers, attention included, with adapters on both
 expert projections and all else frozen. The embedding and the head are left out. The weights are
-random, and both variants are one model, so they have the same weights.
+random, and all variants share them. Only the experts differ: no library's attention, norms or
+compiler is used.
 """
+
+from functools import partial
 
 import peft
 import torch
 
-from benchmarks.hf_model import build, race
+from benchmarks import peers, peers_lora
+from benchmarks.hf_model import build, time_each, twin
+from benchmarks.measure import peak_mib
 from moe_ref import hf, record_routing, replay_routing
+from moe_ref.testing import relative_error
 
 LAYERS, RANK = 2, 16
+DIFFERENCE_LIMIT = 0.03  # between two bf16 runs of two layers
 TARGETS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
@@ -26,17 +33,8 @@ def adapted_model(device, small):
     return model.get_base_model().model
 
 
-def peak_mib(step):
-    """The most memory that `step` holds above the weights and its inputs; None without a GPU."""
-    if not torch.cuda.is_available():
-        return None
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
-
-
-def measure(model, variants, shape, rounds):
+def measure(variants, shape, rounds):
+    model = variants["grouped_mm"]
     x = model.embed_tokens(torch.randint(model.config.vocab_size, shape, device=model.device))
     # The input needs a gradient, as that of any layer above the first does.
     leaves = [x.requires_grad_(), *(p for p in model.parameters() if p.requires_grad)]
@@ -46,38 +44,50 @@ def measure(model, variants, shape, rounds):
         y = model(inputs_embeds=x, use_cache=False).last_hidden_state
         return torch.autograd.grad(y, leaves, upstream)
 
-    def adapter_gradients(select):
-        return torch.cat([gradient.flatten().float() for gradient in step(select())[1:]])
-
     # In bf16 the second layer would break near-ties differently, so its routes are held still.
     with torch.no_grad(), record_routing(model) as trace:
         model(inputs_embeds=x, use_cache=False)
-    with replay_routing(model, trace):
-        ours, theirs = (adapter_gradients(variants[name]) for name in ("use_backend", "grouped_mm"))
+
+    def adapter_gradients(model):
+        with replay_routing(model, trace):
+            return torch.cat([gradient.flatten().float() for gradient in step(model)[1:]])
+
+    expected = adapter_gradients(model)
+    differences = {
+        name: relative_error(adapter_gradients(each), expected)
+        for name, each in variants.items()
+        if each is not model
+    }
+    if not all(difference < DIFFERENCE_LIMIT for difference in differences.values()):
+        raise RuntimeError(f"the adapters' gradients differ from PEFT's own by {differences}")
     return {
         "batch": shape,
-        "ms": race(variants, step, rounds),
-        "peak_mib": {
-            name: peak_mib(lambda s=select: step(s())) for name, select in variants.items()
-        },
-        "relative_gradient_difference": ((ours - theirs).norm() / theirs.norm()).item(),
+        "ms": time_each(variants, step, rounds),
+        "peak_mib": {name: peak_mib(partial(step, each)) for name, each in variants.items()},
+        "relative_gradient_difference": differences.pop("use_backend"),
+        "peer_differences": differences,
     }
 
 
 def run(small=False):
-    """`small` takes toy sizes, to try the script on a CPU."""
+    """`small` takes toy sizes and no peers, to try the script on a CPU."""
     device, length, rounds = ("cpu", 16, 1) if small else ("cuda", 2048, 15)
     torch.manual_seed(0)
     model = adapted_model(device, small)
-
-    def stock():
-        model.set_experts_implementation("grouped_mm")
-        return model
-
-    variants = {"grouped_mm": stock, "use_backend": lambda: hf.use_backend(model)}
+    rivals = {} if small else {"Unsloth": peers_lora.unsloth, "Axolotl": peers_lora.axolotl}
+    found, missing = peers.installed(rivals, model)
+    variants = {"grouped_mm": twin(model), "use_backend": hf.use_backend(twin(model))} | found
     cases = {}
     for samples in (1, 4):
-        cases[str(samples * length)] = case = measure(model, variants, (samples, length), rounds)
+        peers.forget_tunings()
+        cases[str(samples * length)] = case = measure(variants, (samples, length), rounds)
         print(samples * length, "tokens", case, flush=True)
-    about = f"Qwen3-30B-A3B with {LAYERS} layers, random bf16 weights, SDPA, not compiled"
-    return {"model": about, "rank": RANK, "peft": peft.__version__, "cases": cases}
+    return {
+        "model": f"Qwen3-30B-A3B with {LAYERS} layers, random bf16 weights, SDPA, not compiled",
+        "rank": RANK,
+        "peft": peft.__version__,
+        "cases": cases,
+        "left_out": missing,
+        "full_peer_tuning": peers.FULL_TUNING,
+        "versions": peers.versions("unsloth_zoo", "axolotl"),
+    }

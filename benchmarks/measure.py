@@ -39,14 +39,15 @@ def race(calls, sample_ms=100):
 
 def race_by_the_clock(calls, steps=3, rounds=ROUNDS):
     """Likewise by the host's clock over `steps` calls, so that launching counts too."""
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
 
     def clock(call):
         call()
-        torch.cuda.synchronize()
+        wait()
         start = time.perf_counter()
         for _ in range(steps):
             call()
-        torch.cuda.synchronize()
+        wait()
         return 1e3 * (time.perf_counter() - start) / steps
 
     return _take_turns(calls, clock, rounds)
@@ -77,7 +78,9 @@ def race_both_ways(contestants):
 
 
 def peak_mib(call):
-    """The most that `call` allocates, above what was there before."""
+    """The most that `call` allocates, above what was there before; None without a GPU."""
+    if not torch.cuda.is_available():
+        return None
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()

@@ -2,12 +2,14 @@
 
 import gc
 import importlib.metadata
+import importlib.util
 import os
+import sys
 
 import torch
 
-# Liger and SonicMoE try dozens of tunings a kernel, which takes many minutes a shape. By default
-# each gets a few of its largest tiles. FULL_TUNING=1 leaves their searches whole.
+# Liger, SonicMoE and Axolotl try dozens of tunings a kernel, which takes many minutes a shape. By
+# default each gets a few of its largest tiles. FULL_TUNING=1 leaves their searches whole.
 FULL_TUNING = os.environ.get("FULL_TUNING") == "1"
 _SONIC_TILES = [(128, 256, False), (256, 128, False), (128, 192, True), (192, 128, True)]
 
@@ -69,18 +71,33 @@ def sonic():
     return run
 
 
-def load_peers(turn):
-    """Return the peers that import, and for each of the others the reason why not."""
+def installed(loaders, *arguments):
+    """Return `load(*arguments)` of the peers that import, and for the others the reason why not."""
     found, missing = {}, {}
-    for name, load in {
-        "transformers": transformers_experts,
-        "Liger": liger,
-        "SonicMoE": sonic,
-    }.items():
+    for name, load in loaders.items():
         try:
-            found[name] = load()
+            found[name] = load(*arguments)
         except ImportError as error:
             missing[name] = f"not installed ({error})"
+    return found, missing
+
+
+def open_package(name, distribution, folder=None):
+    """Make the modules of a package importable, and run no `__init__.py` of it or above it.
+
+    Those would import a whole framework, and patch transformers and PEFT for every contestant.
+    """
+    path = importlib.metadata.distribution(distribution).locate_file(
+        folder or name.replace(".", "/")
+    )
+    spec = importlib.util.spec_from_file_location(name, path / "__init__.py")
+    sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
+
+
+def load_peers(turn):
+    """The peers for bf16 experts, as `installed` returns them."""
+    loaders = {"transformers": transformers_experts, "Liger": liger, "SonicMoE": sonic}
+    found, missing = installed(loaders)
     for tuner in _tuners():
         tuner.cache_results = False
         if not FULL_TUNING:
@@ -91,21 +108,20 @@ def load_peers(turn):
     return found, missing
 
 
-def versions():
-    packages = ("triton", "transformers", "liger_kernel", "sonic-moe", "quack-kernels")
+def versions(*packages):
     found = (importlib.metadata.distributions(name=package) for package in packages)
     return {package.name: package.version for matches in found for package in matches}
 
 
 def forget_tunings():
-    """What was tuned while other processes used the GPU has to be tuned again."""
+    """What was tuned for another size, or while other processes used the GPU, is tuned again."""
     for tuner in _tuners():
         tuner.cache.clear()
 
 
 def _tuners():
     tuners = (item for item in gc.get_objects() if type(item).__name__ == "Autotuner")
-    owners = ("liger_kernel.ops.fused_moe", "sonicmoe", "quack.gemm_interface")
+    owners = ("liger_kernel.ops.fused_moe", "sonicmoe", "quack.gemm_interface", "axolotl")
     return [
         tuner
         for tuner in tuners

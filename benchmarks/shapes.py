@@ -20,10 +20,11 @@ class Shape(NamedTuple):
 
 
 QWEN3 = Shape("Qwen3-30B-A3B", 16384, 2048, 768, 128, 8)
+DEEPSEEK = Shape("DeepSeek-V3, 32 experts", 4096, 7168, 2048, 32, 8)
 MAIN = [
     Shape("fine-grained 7B", 24576, 1536, 256, 128, 8),
     QWEN3,
-    Shape("DeepSeek-V3, 32 experts", 4096, 7168, 2048, 32, 8),
+    DEEPSEEK,
     Shape("Mixtral", 8192, 4096, 14336, 8, 2),
     Shape("Qwen3-Next", 16384, 2048, 512, 512, 10),  # hundreds of experts, 320 rows each
 ]
