@@ -61,7 +61,10 @@ html_css_files = ["guide.css"]
 html_js_files = [("fit.js", {"defer": "defer"})]
 html_theme_options = {"navbar_persistent": [], "show_toc_level": 2}
 html_context = {"default_mode": "auto"}
-copybutton_exclude = ".linenos, .gp, .go"
+# Of a block with prompts, only what follows one is copied: no output, and no traceback.
+copybutton_prompt_text = r">>> |\.\.\.(?: |$)|\$ "
+copybutton_prompt_is_regexp = True
+copybutton_line_continuation_character = "\\"
 
 mermaid_height = "auto"
 mermaid_fullscreen = False

@@ -28,7 +28,7 @@ def test_the_entry_answers(name):
     found = list(faults(name, value, ENTRIES))
     if found and not re.search("^(:param|:returns|:raises|>>>)", ENTRIES[name], re.M):
         pytest.skip("not written yet")
-    if found and re.match(r"moe_ref.(backends|layer|grouped|weights|parallel)", value.__module__):
+    if found and value.__module__.startswith("moe_ref.backends"):
         pytest.skip("its docstring still has the example")
     assert not found, "\n".join(found)
 

@@ -44,11 +44,6 @@ def grouped_linear(
         bias: ``[E, N]``.
         backend: ``"reference"``, a loop that reads the sizes on the host, or ``"grouped_mm"``.
         validate: Check the sizes, which is a host sync on a GPU. A plan's need no check.
-
-    >>> import torch
-    >>> weight = torch.tensor([[[10.0]], [[100.0]]])
-    >>> grouped_linear(torch.ones(4, 1), weight, torch.tensor([1, 2])).flatten()
-    tensor([ 10., 100., 100.,   0.])
     """
     check_tensor("rows", rows, ("R", "D"), FLOATS)
     dtypes = weight_dtypes(rows)

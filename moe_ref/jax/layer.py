@@ -53,7 +53,8 @@ def moe(
             with bf16 input give mixed precision. The router computes in fp32.
         config: The function to compute. Static under ``jit``, as is ``backend``.
         token_ids: ``[..., S]`` or ``[T]``. Only hash routing reads them.
-        token_mask: Of that shape, true for real tokens. Others give zeros and count for nothing.
+        token_mask: ``[..., S]`` or ``[T]``, true for real tokens. The others give zeros and
+            count for nothing.
         expert_ids: ``[..., S, K]`` or ``[T, K]``. Use these experts, with fresh weights.
         backend: The grouped matmul: ``"pallas"`` for bf16 or fp16 on a Hopper GPU,
             ``"portable"`` for anything, or ``"auto"`` for the first of them that can run.

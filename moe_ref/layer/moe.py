@@ -54,11 +54,6 @@ class MoELayer(nn.Module):
             replaced by any module that returns a :class:`Routing`.
         experts: Called as ``experts(x, expert_ids, weights)``. It may be wrapped.
         shared_expert: Called as ``shared_expert(x)``; ``None`` if the config has none.
-
-    >>> layer = MoELayer(MoEConfig(hidden_size=16, expert_size=8, num_experts=4, top_k=2))
-    >>> out = layer(torch.randn(3, 5, 16))
-    >>> out.output.shape, int(out.load.sum())
-    (torch.Size([3, 5, 16]), 30)
     """
 
     router: nn.Module
@@ -113,8 +108,9 @@ class MoELayer(nn.Module):
 
         Args:
             x: ``[..., S, D]`` or ``[T, D]``.
-            token_ids: One integer per token. Only hash routing reads them.
-            token_mask: True for real tokens. The others give zeros and count for nothing.
+            token_ids: ``[..., S]`` or ``[T]``. Only hash routing reads them.
+            token_mask: ``[..., S]`` or ``[T]``, true for real tokens. The others give zeros and
+                count for nothing.
             expert_ids: ``[..., S, K]`` or ``[T, K]``. Use these experts, with fresh weights.
         """
         config, transport = self.config, self._transport

@@ -49,7 +49,7 @@ def fold_across_ranks(
 ) -> Tensor:
     """Bring each row's C leaves to the rank that owns the row, and fold them there.
 
-    Returns ``[len(owned.ids), D]``, with zeros for padding. In backward each leaf gets its
+    The result is ``[len(owned.ids), D]``, with zeros for padding. In backward each leaf gets its
     row's gradient, and padding gets zero. Whatever does not fit raises on every rank.
 
     Args:

@@ -19,11 +19,7 @@ from moe_ref.parallel.collectives import (
 
 
 def document_lengths(position_ids: Tensor) -> list[int]:
-    """The lengths of packed documents. One starts wherever the position fails to rise.
-
-    >>> document_lengths(torch.tensor([0, 1, 2, 0, 0, 1]))
-    [3, 1, 2]
-    """
+    """The lengths of packed documents. One starts wherever the position fails to rise."""
     check_tensor("position_ids", position_ids, ("S",), INTEGERS)
     positions = position_ids.long()
     starts = (positions.diff(prepend=positions[:1]) <= 0).nonzero()[:, 0]
@@ -36,10 +32,6 @@ def shard_positions(lengths: Sequence[int], num_ranks: int, order: str = "contig
     ``"contiguous"`` cuts the whole sequence into P runs. ``"zigzag"``, which evens out causal
     attention in a ring, cuts each document into 2P chunks and gives rank p the chunks p and
     ``2P - 1 - p``. What is cut is first padded at its end to a length that divides.
-
-    >>> shard_positions([4, 3], num_ranks=2, order="zigzag")
-    tensor([[ 0,  3,  4, -1],
-            [ 1,  2,  5,  6]])
     """
     lengths = _checked(lengths)
     check_int("num_ranks", num_ranks, minimum=1)
@@ -90,9 +82,6 @@ def per_sample_k3(
         sampler_logprobs: ``[S]``.
         lengths: Of the samples. They add up to S.
         mask: ``[S]``, true for the tokens that count. The others may hold anything.
-
-    >>> per_sample_k3(torch.tensor([-1.0, -2.0]), torch.tensor([-1.0, -2.5]), lengths=[1, 1])
-    tensor([0.0000, 0.1487], dtype=torch.float64)
     """
     lengths = _checked(lengths)
     check_tensor("trainer_logprobs", trainer_logprobs, (sum(lengths),), FLOATS)

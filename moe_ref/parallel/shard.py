@@ -34,7 +34,7 @@ def shard_experts(
     Call this before ``fully_shard`` and before making the optimiser.
 
     Args:
-        module: A layer, or a model that holds some. It is also returned.
+        module: A layer, or a model that holds some.
         mesh: Experts are spread along its only dimension, or the one named ``"ep"``, and
             copied along any others.
         transport: ``"all_to_all"`` or ``"all_gather"``; see :func:`dispatch`.

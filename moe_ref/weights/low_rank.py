@@ -22,14 +22,6 @@ class LowRank:
         a: ``[E, r, in]``. Adapters may have any float dtype; they run in that of the experts.
         b: ``[E, out, r]``.
         scale: LoRA's ``alpha / r``.
-
-    >>> import torch
-    >>> from moe_ref import apply_experts
-    >>> from moe_ref.weights import LowRank
-    >>> x, one = torch.tensor([[2.0]]), torch.ones(1, 1, 1)
-    >>> adapted = LowRank(one, a=3 * one, b=one, scale=0.5)  # 1 + 0.5 * 3
-    >>> apply_experts(x, torch.tensor([[0]]), one[0], adapted, one, activation="relu")
-    tensor([[5.]])
     """
 
     base: Tensor | Quantized

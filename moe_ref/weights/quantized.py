@@ -26,15 +26,11 @@ class Quantized:
         format: ``"fp8_block"``, ``"fp8_row"``, ``"mxfp4"``, ``"nvfp4"`` or ``"int4"``.
         codes: ``[E, out, in]`` in ``float8_e4m3fn``, or for 4 bits ``[E, out, in / 2]`` in
             ``uint8``, with the even column in the low half of the byte.
-        scales: One for each block, whole or partial, in fp32, bf16, fp16, ``float8_e4m3fn`` or
-            ``float8_e8m0fnu``.
+        scales: ``[E, ceil(out / rows), ceil(in / columns)]``, one for each block, in fp32, bf16,
+            fp16, ``float8_e4m3fn`` or ``float8_e8m0fnu``.
         block: The rows and columns that share a scale.
         row_scales: ``[E, out]`` in fp32, a second factor. It holds NVFP4's scale for each matrix,
             which may differ between the gate rows and the up rows.
-
-    >>> codes = torch.tensor([[[0xF1]]], dtype=torch.uint8)  # 0.5, then -6
-    >>> Quantized("mxfp4", codes, torch.tensor([[[2.0]]]), block=(1, 32)).dequantize()
-    tensor([[[  1., -12.]]])
     """
 
     format: str
@@ -111,10 +107,6 @@ def quantize(weight: Tensor, format: str) -> Quantized:
     """Round ``weight`` (``[E, out, in]``) to the nearest values that ``format`` can hold.
 
     A block at the edge may be partial. For 4 bits, ``in`` must be even.
-
-    >>> packed = quantize(torch.tensor([[[0.9, -0.3, 0.1, 1.5]]]), "mxfp4")
-    >>> packed.dequantize(), packed.nbytes
-    (tensor([[[ 1.0000, -0.2500,  0.1250,  1.5000]]]), 3)
     """
     check_choice("format", format, FORMATS)
     check_tensor("weight", weight, ("E", "out", "in"), FLOATS)
