@@ -4,7 +4,7 @@ import math
 from html import escape
 
 WIDTH = 340
-ACCENT = "var(--pst-color-secondary, #8045e5)"  # the primary colour is too like expert 0's
+ACCENT = "#8a63d2"  # the theme's two colours are too like those of experts 0 and 1
 _FONTS = {
     "plain": "font-size: 12px",
     "bold": "font-size: 12px; font-weight: 600",

@@ -1,4 +1,4 @@
-"""Step 4: each program computes gate and up for the same columns, and stores only their product."""
+"""Step 4: each program computes gate and up for the same columns, and stores only ``a``."""
 
 import triton
 import triton.language as tl
