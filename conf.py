@@ -47,6 +47,7 @@ autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # shapes say more than `Tensor`, and the docstrings give them
 autodoc_preserve_defaults = True
 napoleon_use_ivar = True
+napoleon_attr_annotations = False
 nitpick_ignore_regex = [("py:.*", r"(torch|jax|numpy|matplotlib|transformers)\..*")]
 
 nb_execution_mode = "cache"
@@ -57,7 +58,7 @@ nb_merge_streams = True
 html_theme = "sphinx_book_theme"
 html_title = "Mixture of Experts, the guide that runs"
 html_static_path = ["docs/_static"]
-html_css_files = ["guide.css"]
+html_css_files = ["guide.css", "reference.css"]
 html_js_files = [("fit.js", {"defer": "defer"})]
 html_theme_options = {"navbar_persistent": [], "show_toc_level": 2}
 html_context = {"default_mode": "auto"}

@@ -24,12 +24,9 @@ READ_AT_START_UP = re.compile("jax_num_cpu_devices|TRITON_INTERPRET")
 
 @pytest.mark.parametrize("name", ENTRIES)
 def test_the_entry_answers(name):
-    value = pkgutil.resolve_name(name)
-    found = list(faults(name, value, ENTRIES))
+    found = list(faults(name, pkgutil.resolve_name(name), ENTRIES))
     if found and not re.search("^(:param|:returns|:raises|>>>)", ENTRIES[name], re.M):
         pytest.skip("not written yet")
-    if found and value.__module__.startswith("moe_ref.backends"):
-        pytest.skip("its docstring still has the example")
     assert not found, "\n".join(found)
 
 

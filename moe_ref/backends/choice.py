@@ -113,11 +113,6 @@ def choose_backend(
     ``"auto"`` takes the fastest that can run, and never Triton's interpreter. Any other name
     comes back unchanged, or raises with the reason why it cannot run. ``gradients=False`` asks
     about an eager call under ``torch.no_grad()``.
-
-    >>> choose_backend("auto", "cpu", torch.float64)
-    'reference'
-    >>> choose_backend("auto", "cpu", torch.float64, gradients=False)
-    'cpu'
     """
     check_choice("backend", backend, BACKENDS)
     return choose(backend, Call(torch.device(device), dtype, num_experts, activation, gradients))

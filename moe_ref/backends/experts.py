@@ -55,11 +55,6 @@ def apply_experts(
             ``"triton_fp8"``, which also rounds the activations to FP8.
         validate: Raise on an id outside ``0..E``. The check is a host sync on a GPU. Without
             it, and while compiling or capturing a graph, such an id counts as empty.
-
-    >>> import torch
-    >>> x, ones = torch.tensor([[2.0]]), torch.ones(2, 1, 1)
-    >>> apply_experts(x, torch.tensor([[1]]), torch.tensor([[0.5]]), ones, ones, activation="relu2")
-    tensor([[2.]])
     """
     check_choice("backend", backend, BACKENDS)
     activation = read_activation(activation, interleaved)

@@ -23,10 +23,6 @@ def router_weight_multiply(
         out_dtype: By default the dtype of ``x``.
         backend: ``"triton"``; ``"reference"``, which works through the rows in chunks; or
             ``"auto"``, which takes Triton on a GPU that has it.
-
-    >>> router_weight_multiply(torch.ones(2, 2), torch.tensor([0.5, 2.0]), torch.bfloat16)
-    tensor([[0.5000, 0.5000],
-            [2.0000, 2.0000]], dtype=torch.bfloat16)
     """
     check_choice("backend", backend, ("auto", "triton", "reference"))
     check_tensor("x", x, ("R", "D"), FLOATS)

@@ -11,8 +11,6 @@ from moe_ref.jax.result import Routing
 from moe_ref.jax.scoring import slot_weights
 from moe_ref.jax.selection import select_by_expert, select_top_k
 
-_DEFAULT = RouterConfig()
-
 
 def router_logits(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """Return ``x @ weight.T + bias``, ``[T, E]``, in fp32 (fp64 for fp64)."""
@@ -31,7 +29,7 @@ def router_logits(x: Array, weight: Array, bias: Array | None = None) -> Array:
 def route(
     logits: Array,
     top_k: int,
-    config: RouterConfig = _DEFAULT,
+    config: RouterConfig = RouterConfig(),
     *,
     selection_bias: Array | None = None,
     token_mask: Array | None = None,

@@ -23,8 +23,6 @@ from moe_ref.parallel.handshake import check_agreement, exchange_counts
 from moe_ref.parallel.send_plan import TRANSPORTS, SendPlan, find_places, lay_out
 from moe_ref.reorder import permute, unpermute
 
-CHUNK_BYTES = 2**28
-
 
 @dataclass(frozen=True, eq=False)
 class Dispatch:
@@ -127,7 +125,7 @@ def dispatch(
 
 
 def combine(
-    partials: Tensor, sent: Dispatch, *, fold: str | None = None, chunk_bytes: int = CHUNK_BYTES
+    partials: Tensor, sent: Dispatch, *, fold: str | None = None, chunk_bytes: int = 2**28
 ) -> Tensor:
     """Send each row's result back to its token, and add up a token's results: ``[T, D]``.
 

@@ -19,8 +19,6 @@ from moe_ref.routing.result import Routing
 from moe_ref.routing.scoring import slot_weights
 from moe_ref.routing.selection import select_by_expert, select_top_k
 
-_DEFAULT = RouterConfig()
-
 
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return ``x @ weight.T + bias``, ``[T, E]``, in fp32 (fp64 for fp64), under autocast too."""
@@ -36,7 +34,7 @@ def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 def route(
     logits: Tensor,
     top_k: int,
-    config: RouterConfig = _DEFAULT,
+    config: RouterConfig = RouterConfig(),
     *,
     selection_bias: Tensor | None = None,
     token_mask: Tensor | None = None,
