@@ -88,11 +88,7 @@ class Traffic:
 
 
 def count_parameters(config: MoEConfig, num_layers: int = 1) -> Parameters:
-    """Count the parameters of ``num_layers`` layers.
-
-    >>> count_parameters(MoEConfig(hidden_size=10, expert_size=5, num_experts=8, top_k=2))
-    Parameters(router=80, routed=1200, shared=0, total=1280, active=380)
-    """
+    """Count the parameters of ``num_layers`` layers."""
     _check_model(config, num_layers)
     hidden = config.hidden_size
     router = config.num_experts * hidden
@@ -130,9 +126,6 @@ def experts_touched(config: MoEConfig, tokens: int, *, load: Any = None) -> floa
     """How many of a layer's experts a batch of independent tokens is expected to use.
 
     A decoding step has to read the weights of each of them.
-
-    >>> experts_touched(MoEConfig(hidden_size=8, expert_size=8, num_experts=8, top_k=2), tokens=2)
-    3.5
     """
     check_int("tokens", tokens, minimum=0)
     chances = (min(1.0, config.top_k * share) for share in _shares(config, load))

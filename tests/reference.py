@@ -13,7 +13,7 @@ from sphinx.ext.napoleon import Config, GoogleDocstring
 
 PAGES = sorted((Path(__file__).parents[1] / "docs/api").glob("*.md"))
 DIRECTIVE = re.compile(
-    r"^\.\. auto(?:function|class|method|exception):: (\S+)\n((?: .*\n|\n)*)", re.M
+    r"^\.\. auto(?:function|class|method|exception|module):: (\S+)\n((?: .*\n|\n)*)", re.M
 )
 SHAPE = re.compile(r"``\[|shape|scalar")
 
@@ -32,8 +32,8 @@ def faults(name, value, entries):
         yield "the example belongs on the page, not in the docstring"
     if inspect.isclass(value):
         yield from _missing_methods(name, value, entries)
-        if issubclass(value, BaseException):
-            return
+    if inspect.ismodule(value) or (inspect.isclass(value) and issubclass(value, BaseException)):
+        return
     signature = inspect.signature(value)
     arguments = {n: p for n, p in signature.parameters.items() if n != "self" and n[0] != "_"}
     described = _fields(text, "param")

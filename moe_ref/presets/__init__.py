@@ -2,11 +2,6 @@
 
 A preset is the function that one layer computes. Loss coefficients belong to a training recipe,
 so they are 0. Shrink one with ``dataclasses.replace``.
-
->>> DEEPSEEK_V3.num_experts, DEEPSEEK_V3.top_k, DEEPSEEK_V3.router.score
-(256, 8, 'sigmoid')
->>> BY_NAME["gpt-oss-20b"] is GPT_OSS_20B
-True
 """
 
 from collections.abc import Mapping

@@ -23,10 +23,6 @@ def from_transformers(values: Mapping[str, Any], layer: int | None = None) -> Mo
             ``deepseek_v3``, ``deepseek_v4``, ``glm4_moe`` or ``gpt_oss``.
         layer: The decoder layer's index. It matters only to DeepSeek-V4, whose first layers
             route by hash; ``None`` gives the others.
-
-    >>> from_transformers({"model_type": "mixtral", "hidden_size": 64, "intermediate_size": 32,
-    ...                    "num_local_experts": 8, "num_experts_per_tok": 2}).expert_size
-    32
     """
     keys = text_model_keys(values)
     if layer is not None:
