@@ -28,7 +28,7 @@ def gather_kernel(
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in range(0, D, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)
-        x = tl.load(x_ptr + tokens * D + k[None, :], real & (k[None, :] < D), other=0.0)  # changed
+        x = tl.load(x_ptr + tokens * D + k[None, :], real & (k[None, :] < D), other=0.0)  # new
         w = tl.load(w_ptr + columns * D + k[:, None], (columns < N) & (k[:, None] < D), other=0.0)
         acc = tl.dot(x, w, acc)
     tl.store(out_ptr + rows * N + columns, acc, real & (columns < N))

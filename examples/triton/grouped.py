@@ -19,9 +19,9 @@ def grouped_kernel(
     tile = tiles_ptr + 3 * tl.program_id(1)  # new
     expert, first, count = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)  # new
     w_ptr += expert * N * D  # new
-    rows = first + tl.arange(0, BLOCK_M)[:, None]  # changed
+    rows = first + tl.arange(0, BLOCK_M)[:, None]  # new
     columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    real = rows < first + count  # changed
+    real = rows < first + count  # new
 
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in range(0, D, BLOCK_K):

@@ -25,13 +25,13 @@ def swiglu_kernel(
     real = rows < first + count
     tokens = tl.load(tokens_ptr + rows, real, other=0)
 
-    gate = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)  # changed
+    gate = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)  # new
     up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)  # new
     for start in range(0, D, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)
         x = tl.load(x_ptr + tokens * D + k[None, :], real & (k[None, :] < D), other=0.0)
         w_gate, inside = w_ptr + columns * D + k[:, None], (columns < F) & (k[:, None] < D)
-        gate = tl.dot(x, tl.load(w_gate, inside, other=0.0), gate)  # changed
+        gate = tl.dot(x, tl.load(w_gate, inside, other=0.0), gate)  # new
         up = tl.dot(x, tl.load(w_gate + F * D, inside, other=0.0), up)  # new
     a = gate * tl.sigmoid(gate) * up  # new
     tl.store(out_ptr + rows * F + columns, a, real & (columns < F))
