@@ -203,7 +203,7 @@ def backward() -> Drawing:
         "Of the forward pass's four sorted tensors only h is kept. down_backward_kernel turns dy "
         "and h into dh, w times a, and dw. Three more matmuls give dx, dW1 and dW2.",
     )
-    d.text(4, 10, "forward made", "bold", "start")
+    d.text(4, 10, "forward's sorted tensors", "bold", "start")
     fates = ["gathered\nagain", "kept", "recomputed", "not needed"]
     for i, tensor in enumerate(["x[tokens]", "h", "a", "o"]):
         d.box(4 + 84 * i, 22, 80, 24, tensor, ACCENT if i == 1 else None, "code", absent=i != 1)
