@@ -35,6 +35,7 @@ extensions = [
     "figures",
     "kernel_pictures",
     "offline",
+    "search",
     "scripts",
     "tiles",
 ]
@@ -54,13 +55,20 @@ nb_execution_mode = "cache"
 nb_execution_cache_path = str(cache_path())
 nb_execution_timeout = 600
 nb_merge_streams = True
+# These start first, so that no core is left idle while another finishes a long one.
+slow_notebooks = ["moe/training", "moe/jax", "moe/balancing", "moe/fine-tuning", "moe/same-bits"]
 
 html_theme = "sphinx_book_theme"
 html_title = "Mixture of Experts, the guide that runs"
+templates_path = [str(ROOT / "docs" / "_templates")]
 html_static_path = ["docs/_static"]
 html_css_files = ["guide.css", "reference.css"]
 html_js_files = [("fit.js", {"defer": "defer"})]
-html_theme_options = {"navbar_persistent": [], "show_toc_level": 2}
+html_theme_options = {
+    "navbar_persistent": [],
+    "search_bar_text": "A word, a symptom or a whole error",
+    "show_toc_level": 2,
+}
 html_context = {"default_mode": "auto"}
 # Of a block with prompts, only what follows one is copied: no output, and no traceback.
 copybutton_prompt_text = r">>> |\.\.\.(?: |$)|\$ "
