@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.config import Config
+from sphinx.environment import BuildEnvironment
 from sphinx.util import logging
 from sphinx.util.docutils import SphinxDirective
 from standalone import ROOT
@@ -71,19 +73,27 @@ def _copy_sources(target: Path) -> None:
         shutil.copy(file, target)
 
 
-def _build(app: Sphinx, error: Exception | None) -> None:
-    if error or not app.config.build_distribution:
-        return
-    output = Path(app.outdir, FOLDER)
+def _build(output: Path) -> subprocess.CompletedProcess[str]:
     shutil.rmtree(output, ignore_errors=True)
     with tempfile.TemporaryDirectory() as folder:
         _copy_sources(Path(folder))
         # This makes the wheel from the archive, so the archive is known to be whole.
         command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", output, folder]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        logger.error("the wheel could not be built:\n%s", done.stdout + done.stderr)
-        app.statuscode = 1
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def _start(app: Sphinx, env: BuildEnvironment) -> None:
+    """Once the notebooks have run, Sphinx writes on one core, and another is free for this."""
+    if not app.config.build_distribution:
+        return
+    building = ThreadPoolExecutor(1).submit(_build, Path(app.outdir, FOLDER))
+
+    def finish(app: Sphinx, error: Exception | None) -> None:
+        if (done := building.result()).returncode:
+            logger.error("the wheel could not be built:\n%s", done.stdout + done.stderr)
+            app.statuscode = 1
+
+    app.connect("build-finished", finish, priority=900)
 
 
 def _link_repository(app: Sphinx, config: Config) -> None:
@@ -97,5 +107,5 @@ def setup(app: Sphinx) -> dict[str, bool]:
     app.add_config_value("build_distribution", True, "")
     app.add_directive("install", Install)
     app.connect("config-inited", _link_repository)
-    app.connect("build-finished", _build)
+    app.connect("env-updated", _start)
     return {"parallel_read_safe": True}

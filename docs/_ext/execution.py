@@ -1,5 +1,7 @@
 """Runs the notebooks whose results are not in myst-nb's cache, several at a time.
 
+Sphinx reads the other pages meanwhile, and each chapter once it has run.
+
 One that fails does not stop the build. Its page is written with the outputs that it reached and a
 notice, it runs again in the next build, and this build ends with its error.
 """
@@ -11,8 +13,8 @@ import os
 import shutil
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 
 from docutils import nodes
@@ -30,6 +32,7 @@ logger = logging.getLogger(__name__)
 CACHES = ROOT / "_build" / "nbcache"
 _LIBRARIES = ("flax", "jax", "matplotlib", "numpy", "optax", "torch", "transformers", "triton")
 _VARIED = ("ATEN_CPU_CAPABILITY", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA", "SEED_SHIFT", "XLA_FLAGS")
+_runs: dict[str, AsyncResult] = {}  # by page, in the order in which they start
 
 
 def cache_path() -> Path:
@@ -53,43 +56,49 @@ def failures(env: BuildEnvironment) -> dict[str, Failure]:
     return vars(env).setdefault("notebook_failures", {})
 
 
-def _timed(notebook: NotebookNode, timeout: int) -> tuple[Failure | None, float]:
+def _timed(notebook: NotebookNode, timeout: int) -> tuple[NotebookNode, Failure | None, float]:
     start = time.monotonic()
-    return execute(notebook, timeout), time.monotonic() - start
+    return notebook, execute(notebook, timeout), time.monotonic() - start
 
 
-def _fill_cache(app: Sphinx, env: BuildEnvironment, pages: list[str]) -> None:
+def _start(app: Sphinx, env: BuildEnvironment, pages: list[str]) -> None:
     folder = Path(app.config.nb_execution_cache_path)
     if folder.parent == CACHES:
         for stale in set(CACHES.glob("*")) - {folder}:
             shutil.rmtree(stale, ignore_errors=True)
 
-    cache, waiting = get_cache(folder), {}
+    slow = [page for page in app.config.slow_notebooks if page in pages]
+    # This pool's threads are daemons, so after Ctrl-C or a crash no more notebooks start.
+    cache, pool = get_cache(folder), ThreadPool(app.config.notebook_jobs)
     failures(env).clear()
-    for page in pages:
+    for page in [*slow, *(page for page in pages if page not in slow)]:
         path = str(env.doc2path(page))
         text = Path(path).read_text(encoding="utf-8")
         if reader := create_nb_reader(path, env.myst_config, env.mystnb_config, text):
-            waiting[page] = reader.read(text)
+            notebook = reader.read(text)
             with suppress(KeyError):
-                if cache.match_cache_notebook(waiting[page]).data["passed"]:
-                    del waiting[page]
+                if cache.match_cache_notebook(notebook).data["passed"]:
+                    continue
+            _runs[page] = pool.apply_async(_timed, (notebook, app.config.nb_execution_timeout))
+    pool.close()
+    pages[:] = [*(page for page in pages if page not in _runs), *_runs]
 
-    pool, timeout = ThreadPoolExecutor(app.config.notebook_jobs), app.config.nb_execution_timeout
-    try:
-        runs = {pool.submit(_timed, waiting[page], timeout): page for page in waiting}
-        for run in as_completed(runs):
-            page, (failure, seconds) = runs[run], run.result()
-            logger.info("executed %s in %.0f s", page, seconds)
-            if failure:
-                logger.error("%s", failure.traceback or failure.cause, location=page)
-                failures(env)[page] = failure
-            # A failed run is cached too, or myst-nb would run the notebook again by itself.
-            data = {"execution_seconds": seconds, "passed": not failure}
-            bundle = CacheBundleIn(waiting[page], page, data=data)
-            cache.cache_notebook_bundle(bundle, check_validity=False, overwrite=True)
-    finally:
-        pool.shutdown(cancel_futures=True)  # after Ctrl-C, start no more
+
+def _wait(app: Sphinx, page: str, source: list[str]) -> None:
+    """Put the page's outputs into the cache, just before myst-nb looks for them."""
+    if page not in _runs:
+        return
+    notebook, failure, seconds = _runs.pop(page).get()
+    logger.info("executed %s in %.0f s", page, seconds)
+    if failure:
+        logger.error("%s", failure.traceback or failure.cause, location=page)
+        failures(app.env)[page] = failure
+    # A failed run is cached too, or myst-nb would run the notebook again by itself.
+    bundle = CacheBundleIn(
+        notebook, page, data={"execution_seconds": seconds, "passed": not failure}
+    )
+    cache = get_cache(app.config.nb_execution_cache_path)
+    cache.cache_notebook_bundle(bundle, check_validity=False, overwrite=True)
 
 
 def _failed_last_time(app: Sphinx, env: BuildEnvironment, *changes: set[str]) -> list[str]:
@@ -126,8 +135,10 @@ def _end_with_failures(app: Sphinx, error: Exception | None) -> None:
 
 def setup(app: Sphinx) -> dict[str, bool]:
     app.add_config_value("notebook_jobs", 2, "")
+    app.add_config_value("slow_notebooks", [], "")
     app.connect("env-get-outdated", _failed_last_time)
-    app.connect("env-before-read-docs", _fill_cache)
+    app.connect("env-before-read-docs", _start)
+    app.connect("source-read", _wait)
     app.connect("doctree-read", _add_notice)
     app.connect("build-finished", _end_with_failures)
-    return {"parallel_read_safe": True}
+    return {"parallel_read_safe": False}
