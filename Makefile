@@ -15,6 +15,7 @@ endif
 
 VARIED_PYTHON = $(PYTHON) checks/variations.py $(VARIATION) $(PYTHON)
 CHECK = $(PYTHON) -m pytest -q --confcutdir=checks $(ARGS)
+BROWSER_CHECKS = $(filter-out %install.py %released.py %variations.py,$(wildcard checks/test_*.py))
 
 .DEFAULT_GOAL := help
 .PHONY: help html test test-site test-install test-released test-variations test-real lint bench clean
@@ -32,7 +33,7 @@ test: $(SETUP) ## Run the unit tests, the doctests and every example
 	$(VARIED_PYTHON) -m pytest -q -n $(JOBS) -m "not real" $(or $(ARGS),--every-raise)
 
 test-site: html ## Check every page of the guide in Chromium, with no network
-	$(CHECK) checks/test_site.py
+	$(CHECK) -n $(JOBS) $(BROWSER_CHECKS)
 
 test-install: html ## Install the package outside the checkout, and use it there
 	$(CHECK) checks/test_install.py

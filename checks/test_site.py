@@ -1,9 +1,8 @@
 """The built guide, in headless Chromium with no network. ``make test-site`` runs this.
 
-The last test plants a fault of each kind in a real page, to show that each check can fail.
+The last tests plant a fault of each kind in a real page, to show that each check can fail.
 """
 
-import os
 import re
 import shutil
 from functools import cache
@@ -15,59 +14,16 @@ from urllib.request import url2pathname
 
 import nbformat
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from PIL import Image
 
-ROOT = Path(__file__).resolve().parents[1]
-SITE = Path(os.environ.get("SITE", ROOT / "_build" / "html")).resolve()
+from checks.conftest import DESKTOP, PHONE, ROOT, SITE
+
 SOURCES = sorted((ROOT / "docs").rglob("*.md"))
 PAGES = [path.relative_to(ROOT / "docs").with_suffix("").as_posix() for path in SOURCES]
 NOTEBOOKS = [
     name for name, path in zip(PAGES, SOURCES, strict=True) if b"{code-cell}" in path.read_bytes()
 ]
-DESKTOP, PHONE = {"width": 1300, "height": 900}, {"width": 360, "height": 740}
-NO_NETWORK = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic"]
-BROWSERS = (
-    "chromium",
-    "google-chrome",
-    "chromium-browser",
-    "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
-)
-PATIENCE_MS = 60_000  # spent only when something is wrong
-
-
-@pytest.fixture(scope="session")
-def browser():
-    assert (SITE / "index.html").exists(), f"{SITE} has no guide; run `make html` first"
-    path = os.environ.get("CHROMIUM") or next(filter(shutil.which, BROWSERS), "")
-    assert shutil.which(path), "install Chromium or Chrome, or set CHROMIUM to its path"
-    assert (SITE / "_static" / "tex-svg-full.js").exists(), "an offline site is built with npm"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which(path), args=NO_NETWORK)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page from disk. Its ``errors`` are all that the console showed."""
-    context = browser.new_context(viewport=DESKTOP, offline=True)
-    context.set_default_timeout(PATIENCE_MS)
-
-    def open_page(name, site=SITE):
-        page = context.new_page()
-        page.errors = errors = []
-        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.on("requestfailed", lambda request: errors.append(f"cannot load {request.url}"))
-        page.goto((site / f"{name}.html").as_uri())
-        page.evaluate("() => window.MathJax?.startup?.promise.then(() => null)")
-        page.wait_for_function(
-            """() => !window.mermaid || [...document.querySelectorAll('.mermaid')]
-                .every(diagram => diagram.querySelector(
-                    ':scope > svg[aria-roledescription], svg[aria-roledescription=error]'))"""
-        )
-        return page
-
-    yield open_page
-    context.close()
+LAYOUT = Path(__file__).with_name("layout.js").read_text(encoding="utf-8")
 
 
 def bad_maths(page):
@@ -122,36 +78,68 @@ def bad_links(page):
     return [link for link in links if link.startswith("file:") and is_broken(urlsplit(link))]
 
 
-def too_wide(page):
-    """What a phone cannot show without scrolling the page; a block may scroll by itself."""
-    page.set_viewport_size(PHONE)
-    return page.evaluate(
-        """() => {
-            document.querySelectorAll('article details').forEach(folded => folded.open = true);
-            const width = document.documentElement.clientWidth;
-            const article = document.querySelector('article, .bd-search-container');
-            const inOwnBox = node => (node = node.parentElement) !== article
-                && (getComputedStyle(node).overflowX !== 'visible' || inOwnBox(node));
-            const wide = [...article.querySelectorAll('*')]
-                .filter(node => node.getBoundingClientRect().right > width + 1 && !inOwnBox(node))
-                .map(node => node.outerHTML.slice(0, 120));
-            for (let node = article; node; node = node.parentElement)
-                if (node.scrollWidth > width + 1) wide.push([node.tagName, node.scrollWidth]);
-            return wide;
-        }"""
+CHECKS = (bad_maths, bad_diagrams, bad_images, bad_figures, bad_links, console_errors)
+MEASURES = re.findall(r"^  (?:async )?([a-z]+_\w+)\(", LAYOUT, re.MULTILINE)
+
+
+def misfits(page, viewport, measures=MEASURES):
+    page.set_viewport_size(viewport)
+    found = page.evaluate(
+        f"names => {{ const layout = {LAYOUT}; return layout.run(names) }}", measures
     )
-
-
-CHECKS = (bad_maths, bad_diagrams, bad_images, bad_figures, bad_links, too_wide, console_errors)
+    return {f"{name} at {viewport['width']}": each for name, each in found.items() if each}
 
 
 def faults(page):
-    return {check.__name__: found for check in CHECKS if (found := check(page))}
+    found = misfits(page, PHONE) | misfits(page, PHONE | {"width": 360}, ["too_wide"])
+    return found | {check.__name__: each for check in CHECKS if (each := check(page))}
 
 
 @pytest.mark.parametrize("name", [*PAGES, "genindex", "search"])
 def test_page(visit, name):
-    assert faults(visit(name)) == {}
+    page = visit(name, viewport=PHONE)
+    found = faults(page)
+    if "flowchart LR" in (SITE / f"{name}.html").read_text(encoding="utf-8"):
+        page = visit(name)  # on a phone it was drawn top to bottom
+    assert found | misfits(page, DESKTOP) == {}
+
+
+def test_no_plot_has_smaller_lettering_than_is_measured():
+    """fit.js and layout.js take a plot's smallest text to be 6.5 pt, at 130 dpi."""
+
+    def too_small(code):
+        sizes = re.findall(r"""(?:font\.?|label|title)size["']?[=:] ?([\d.]+)""", code)
+        return [size for size in sizes if float(size) < 6.5] + re.findall(r"\bdpi=\d+", code)
+
+    for path in [*SOURCES, *ROOT.glob("moe_ref/plots/*.py")]:
+        assert not too_small(path.read_text(encoding="utf-8")), path
+    assert too_small("text(fontsize=6); tick_params(labelsize=7); figure(dpi=72)") == [
+        "6",
+        "dpi=72",
+    ]
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_a_diagram_has_the_colours_of_the_page(visit, site_copy, scheme):
+    plant(
+        site_copy, '<pre class="mermaid">flowchart TB; a --> b</pre><code class="literal">x</code>'
+    )
+    page = visit("moe/planted", site_copy, scheme=scheme)
+
+    def style(selector, name):
+        return page.locator(selector).first.evaluate(f"node => getComputedStyle(node).{name}")
+
+    assert page.locator("html").get_attribute("data-theme") == scheme
+    assert style(".mermaid .nodeLabel", "color") == style("article", "color")
+    assert style(".mermaid .node rect", "fill") == style("article code", "backgroundColor")
+
+
+def test_the_cover_shows_the_guides_batch(visit):
+    # Worked by hand from the logits, as in test_follow_a_token.
+    cover = visit("index").locator(".cover")
+    experts = [text.split() for text in cover.locator(".experts > div").all_inner_texts()]
+    assert experts[1:] == [["E1", "The", "cat", "the"], ["E2", "on"], ["E3", "cat", "sat", "mat"]]
+    assert cover.locator(".outputs .t5").inner_text().split() == ["mat", ".62", ".38"]
 
 
 @pytest.mark.parametrize("name", ["index", "moe/quickstart"])
@@ -166,19 +154,6 @@ def test_no_docstring_is_misread():
     for page in SITE.glob("api/*.html"):
         misread = re.findall(r'<ol class="upperalpha|>Type<', page.read_text(encoding="utf-8"))
         assert not misread, page.name
-
-
-def search(page, word):
-    page.locator("article input[name=q], main input[name=q]").first.fill(word)
-    page.keyboard.press("Enter")
-    expect(page.locator("#search-results h2")).to_have_text("Search Results", timeout=PATIENCE_MS)
-    page.wait_for_function("() => document.querySelector('.search-summary').textContent.trim()")
-    return page.locator("#search-results li > a").evaluate_all("all => all.map(a => a.pathname)")
-
-
-def test_search_finds_alignment(visit):
-    assert any(hit.endswith("moe/permutation.html") for hit in search(visit("search"), "alignment"))
-    assert search(visit("search"), "zqxjkv") == []
 
 
 def press(page, *keys):
@@ -283,22 +258,62 @@ PLANTED = [
     ("bad_figures", '<div class="cell_output"><figure>(0.0, 1.0)</figure></div>'),
     ("bad_links", '<a href="missing.html">page</a>'),
     ("bad_links", '<a href="routing.html#missing">heading</a>'),
-    ("too_wide", '<div style="width: 500px">wide</div>'),
-    ("too_wide", f'<p style="white-space: nowrap">{"long " * 16}</p>'),
     ("console_errors", "<script>undefinedName</script>"),
     ("console_errors", '<script src="missing.js"></script>'),
 ]
 
 
-@pytest.mark.parametrize(("check", "fault"), PLANTED)
-def test_a_planted_fault_is_caught(visit, site_copy, check, fault):
-    # A page that loads both libraries, emptied so that only the fault can be found.
+def plant(site, fault):
+    """Writes a page that loads both libraries, emptied so that only the fault can be found."""
     pages = (path.read_text(encoding="utf-8") for path in sorted(SITE.glob("moe/*.html")))
     html = next(html for html in pages if 'class="mermaid"' in html and 'class="math' in html)
-    html = re.sub(
-        r"<article.*</article>", lambda _: f"<article>{fault}</article>", html, flags=re.S
-    )
-    html = re.sub(r'href="#[^"]*"', "", html)
-    (site_copy / "moe" / "planted.html").write_text(html, encoding="utf-8")
-    found = faults(visit("moe/planted", site_copy))
-    assert check in found and set(found) <= {check, "console_errors"}
+    article = f'<article class="bd-article"><h1>Title</h1>{fault}</article>'
+    html = re.sub(r"<article.*</article>", lambda _: article, html, flags=re.S)
+    html = re.sub(r'<ul class="[^"]*section-nav.*?(?=</nav>)', "", html, flags=re.S)  # contents
+    (site / "moe" / "planted.html").write_text(html, encoding="utf-8")
+
+
+@pytest.mark.parametrize(("check", "fault"), PLANTED)
+def test_a_planted_fault_is_caught(visit, site_copy, check, fault):
+    plant(site_copy, fault)
+    page = visit("moe/planted", site_copy)
+    found = {each.__name__ for each in CHECKS if each(page)}
+    assert check in found and found <= {check, "console_errors"}
+
+
+# A page of all that a phone has trouble with. It fits, until a style undoes one of the cures.
+AWKWARD = f"""
+<h2>Heading</h2>
+<pre class="mermaid">flowchart TB; a --> {" & ".join(f"expert{e}" for e in range(8))}</pre>
+<img src="wide.png">
+<div class="math">\\[{" + ".join("abcdefghijkl")} = m\\]</div>
+<p>Call <code><span class="pre">moe_ref.parallel.reduce_gradients(layer,mesh)</span></code>.</p>
+<div class="highlight"><pre>{"long " * 20}</pre></div>
+"""
+UNDONE = [
+    ("too_wide", PHONE, "article span.pre { white-space: nowrap } wbr { display: none }"),
+    ("too_wide", PHONE, "article h2 { width: 500px }"),
+    ("small_lettering", PHONE, ".enlarge { display: none }"),
+    ("small_lettering", PHONE, ".picture img { min-width: 0 }"),
+    ("small_lettering", PHONE, ".picture svg { min-width: 0 }"),
+    ("cut_equations", PHONE, ".math svg { max-width: none }"),
+    ("cut_equations", PHONE, ".math svg { max-width: 50% }"),
+    ("broken_words", PHONE, "article span.pre { word-break: break-all }"),
+    ("hidden_content", PHONE, ".scrolls::before { content: none }"),
+    ("hidden_content", PHONE, ".highlight pre { overflow: hidden }"),
+    ("large_headings", PHONE, "article h2 { font-size: 2rem }"),
+    ("search_out_of_view", PHONE, ".bd-header-article { position: static } h2 { height: 99em }"),
+    ("search_out_of_view", DESKTOP, ".sidebar-primary-item { position: static }"),
+]
+
+
+def test_each_measure_can_fail(visit, site_copy):
+    Image.new("L", (936, 300)).save(site_copy / "moe" / "wide.png")
+    plant(site_copy, AWKWARD)
+    page = visit("moe/planted", site_copy)
+    assert faults(page) | misfits(page, DESKTOP) == {}
+    assert {measure for measure, _, _ in UNDONE} == set(MEASURES)
+    for measure, viewport, rules in UNDONE:
+        style = page.add_style_tag(content=rules.replace(" }", " !important }"))
+        assert misfits(page, viewport, [measure]), rules
+        style.evaluate("style => style.remove()")

@@ -1,0 +1,87 @@
+"""Search, as a reader uses it: by a symptom, a name or a whole pasted error."""
+
+from urllib.parse import urlencode
+
+import pytest
+
+from checks.conftest import PHONE
+from checks.test_site import faults
+
+TROUBLE = "moe/troubleshooting.html#"
+CUDA_OOM = (
+    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.50 GiB. GPU 3 has a total "
+    "capacity of 79.11 GiB of which 612.44 MiB is free. Including non-PyTorch memory, this process "
+    "has 78.50 GiB memory in use. Of the allocated memory 74.02 GiB is allocated by PyTorch"
+)
+TRACEBACK = """Traceback (most recent call last):
+  File "train.py", line 88, in <module>
+    loss = model(batch).loss
+  File "torch/nn/modules/module.py", line 1751, in _wrapped_call_impl
+    return self._call_impl(*args, **kwargs)
+ValueError: top_k must be at most num_experts=64, got 128"""
+
+# The query, how the link to the right place starts, and words that its snippet must have.
+QUERIES = [
+    ("x must have shape", "moe/constraints.html#inputs", "x must have shape"),
+    ("x must have dtype", "moe/constraints.html#inputs", "x must have dtype"),
+    (
+        "ValueError: x must have shape [..., 4096], got [8, 512, 2048]",
+        "moe/constraints.html#inputs",
+        "x must have shape",
+    ),
+    (
+        "ValueError: backend='triton' cannot run on mps in torch.float16",
+        "moe/constraints.html#when-the-fused",
+        "cannot run",
+    ),
+    (TRACEBACK, "moe/constraints.html#the-config", "top_k must be at most"),
+    (CUDA_OOM, TROUBLE + "it-runs-out", "out of memory"),
+    ("CUDA out of memory", TROUBLE + "it-runs-out", "out of memory"),
+    ("OOM", TROUBLE + "it-runs-out", "OOM"),
+    ("deadlock", TROUBLE + "it-hangs", "deadlock"),
+    ("unused parameters", TROUBLE + "an-idle-expert", "unused parameters"),
+    ("alignment", "moe/permutation.html", "lign"),
+    ("shard_experts", "api/parallel.html#moe_ref.parallel.shard_experts", "expert"),
+]
+
+
+def search(visit, query):
+    return visit("search", query=urlencode({"q": query}))
+
+
+def results(page):
+    """For each of the first three pages, its links and their snippets."""
+    return page.locator("#search-hits li:nth-child(-n+3) > div").evaluate_all(
+        "all => all.map(hit => [hit.firstChild.getAttribute('href'), hit.lastChild.innerText])"
+    )
+
+
+@pytest.mark.parametrize(("query", "link", "words"), QUERIES, ids=lambda text: text[:40])
+def test_the_right_page_is_among_the_first_three(visit, query, link, words):
+    found = results(search(visit, query))
+    assert any(href.startswith(link) and words in snippet for href, snippet in found), found
+
+
+def test_from_a_chapter_on_a_phone(visit):
+    page = visit("moe/troubleshooting", viewport=PHONE)
+    page.locator(".bd-header-article .search-button__button").click()
+    page.keyboard.insert_text(TRACEBACK)
+    page.keyboard.press("Enter")
+    page.locator("#search-hits li").first.wait_for()
+    assert faults(page) == {}  # every link of the results leads somewhere, too
+    page.locator("#search-hits a").first.click()
+    page.wait_for_url("**/constraints.html#the-config")
+
+
+def test_no_match_says_so(visit):
+    page = search(visit, "zqxjkv")
+    assert results(page) == []
+    assert "No page has" in page.locator("#search-status").inner_text()
+
+
+@pytest.mark.parametrize("query", ['"><img src=x onerror=alert(1)> router', "(a[* \\ __proto__"])
+def test_a_query_stays_text(visit, query):
+    page = search(visit, query)
+    assert query in page.locator("#search-status").inner_text()
+    assert page.locator(".bd-search-container input").input_value() == query
+    assert page.locator(".bd-search-container img").count() == 0 and page.errors == []
