@@ -105,7 +105,9 @@ def lora(model, seed=0, **options):
     model, generator = peft.get_peft_model(model, peft.LoraConfig(**options)), torch.Generator()
     for name, parameter in model.named_parameters():
         if "lora_" in name:
-            parameter.data.normal_(std=0.2, generator=generator.manual_seed(seed := seed + 1))
+            drawn = torch.empty_like(parameter, device="cpu")
+            drawn.normal_(std=0.2, generator=generator.manual_seed(seed := seed + 1))
+            parameter.data.copy_(drawn)
     return model
 
 
