@@ -1,5 +1,6 @@
 """Sphinx settings for the guide, which `make html` builds. Its own extensions are in docs/_ext."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ import moe_ref  # noqa: E402
 
 # The reference and the interactive figures import the package. Keep them off the GPU.
 os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu")
+gc.set_threshold(100_000)  # Sphinx makes millions of objects, and few of them are garbage
 
 project = "moe_ref"
 author = "The moe_ref authors"

@@ -48,8 +48,11 @@ class Page:
     name: str
     glued: dict[str, str]
 
+    def __post_init__(self) -> None:
+        self.parser = create_md_parser(self.app.env.myst_config, RendererHTML)
+
     def plain(self, text: str) -> str:
-        tokens = create_md_parser(self.app.env.myst_config, RendererHTML).parse(text + "\n")
+        tokens = self.parser.parse(text + "\n")
         lines, parts, done = text.splitlines(), [], 0
         for token in tokens:
             if token.type not in ("fence", "colon_fence", "myst_target", "myst_line_comment"):

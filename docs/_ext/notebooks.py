@@ -28,7 +28,11 @@ CHAPTERS = {
 }
 # On one CPU thread, a machine gives the same numbers every time.
 _KERNEL_ENV = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
-_PLAIN_TRACEBACKS = ["--InteractiveShell.xmode=Plain"]
+_KERNEL_OPTIONS = [
+    "--InteractiveShell.xmode=Plain",
+    # The garbage collector would take a tenth of the time that PyTorch needs to load.
+    "--IPKernelApp.exec_lines=__import__('gc').set_threshold(100_000)",
+]
 _COLORS = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -75,7 +79,7 @@ def execute(notebook: NotebookNode, timeout: int = 600, pasted: bool = False) ->
         # Socket files, because two kernels that start together can pick the same TCP port.
         config = Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"})
         client = NotebookClient(
-            running, config=config, timeout=timeout, extra_arguments=_PLAIN_TRACEBACKS
+            running, config=config, timeout=timeout, extra_arguments=_KERNEL_OPTIONS
         )
         client.record_timing = False
         with client.setup_kernel(cwd=work, env=env):
