@@ -2,7 +2,7 @@
 // None of them asks fit.js what it did: they measure what is on the screen.
 ({
   async run(names) {
-    this.article = document.querySelector("article");
+    this.article = document.querySelector("article, .bd-search-container");
     this.all("details").forEach((folded) => (folded.open = true));
     this.all(".sd-tab-content").forEach((tab) => (tab.style.display = "block"));
     await this.settle();

@@ -40,6 +40,24 @@ QUERIES = [
     ("OOM", TROUBLE + "it-runs-out", "OOM"),
     ("deadlock", TROUBLE + "it-hangs", "deadlock"),
     ("unused parameters", TROUBLE + "an-idle-expert", "unused parameters"),
+    ("loss becomes nan after a few steps", TROUBLE + "nan-from", "NaN"),
+    ("some experts are never used", TROUBLE + "dead-experts", "experts"),
+    ("gpu utilization low", TROUBLE + "it-is-slow", "utilisation"),
+    ("first iteration very slow", TROUBLE + "it-is-slow", "compiling"),
+    ("cannot resume training from checkpoint, loss spikes", TROUBLE + "fine-tuning", "resume"),
+    ("model gives gibberish after loading fp8 weights", TROUBLE + "a-quantised", "garbage"),
+    (
+        "[Rank 5] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8812, "
+        "OpType=ALLTOALL_BASE, Timeout(ms)=600000) ran for 600021 milliseconds before timing out.",
+        TROUBLE + "it-hangs",
+        "Watchdog",
+    ),
+    (  # no page shows this one; it is found in the package's source
+        "ValueError: quantize must be 'mxfp4' or None, as model.layers.0.mlp.experts.down_proj is "
+        "stored so and would be rounded twice, got 'int4'",
+        "api/hf.html",
+        "quantize must be",
+    ),
     ("alignment", "moe/permutation.html", "lign"),
     ("shard_experts", "api/parallel.html#moe_ref.parallel.shard_experts", "expert"),
 ]
@@ -56,10 +74,14 @@ def results(page):
     )
 
 
-@pytest.mark.parametrize(("query", "link", "words"), QUERIES, ids=lambda text: text[:40])
-def test_the_right_page_is_among_the_first_three(visit, query, link, words):
-    found = results(search(visit, query))
-    assert any(href.startswith(link) and words in snippet for href, snippet in found), found
+def test_the_right_page_is_among_the_first_three(visit):
+    page, missed = visit("search"), {}
+    for query, link, words in QUERIES:
+        page.evaluate("query => show(query)", query)  # which saves loading the page each time
+        found = results(page)
+        if not any(href.startswith(link) and words in snippet for href, snippet in found):
+            missed[query] = found
+    assert missed == {}
 
 
 def test_from_a_chapter_on_a_phone(visit):

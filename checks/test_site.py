@@ -273,12 +273,14 @@ def plant(site, fault):
     (site / "moe" / "planted.html").write_text(html, encoding="utf-8")
 
 
-@pytest.mark.parametrize(("check", "fault"), PLANTED)
-def test_a_planted_fault_is_caught(visit, site_copy, check, fault):
-    plant(site_copy, fault)
+def test_each_planted_fault_is_caught(visit, site_copy):
+    plant(site_copy, "".join(fault for _, fault in PLANTED))
     page = visit("moe/planted", site_copy)
-    found = {each.__name__ for each in CHECKS if each(page)}
-    assert check in found and found <= {check, "console_errors"}
+    found = {check.__name__: check(page) for check in CHECKS}
+    errors = " ".join(found.pop("console_errors"))  # several faults add to these
+    assert "undefinedName" in errors and "missing.js" in errors
+    for name, caught in found.items():
+        assert len(caught) == sum(check == name for check, _ in PLANTED) > 0, name
 
 
 # A page of all that a phone has trouble with. It fits, until a style undoes one of the cures.

@@ -16,8 +16,8 @@
   }
 
   // A long path or call may break after its punctuation.
-  for (const name of article.querySelectorAll("span.pre")) {
-    if (name.children.length || name.textContent.length < 24) continue;
+  for (const name of article.querySelectorAll("span.pre, em, a")) {
+    if (name.children.length || !/\S{24}/.test(name.textContent)) continue;
     const pieces = name.textContent.split(/(?<=[./(=,])(?=\D)/);
     name.replaceChildren(...pieces.flatMap((piece) => [document.createElement("wbr"), piece]).slice(1));
   }

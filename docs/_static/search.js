@@ -48,12 +48,12 @@ function indexed(page, entry) {
   return { ...entry, page, counts, length: sum([...counts.values()]) };
 }
 
+const entries = Object.entries(PAGES).flatMap(([page, all]) => all.map((entry) => indexed(page, entry)));
+const sections = entries.filter((entry) => !entry.message);
+const usualLength = sum(sections.map((entry) => entry.length)) / sections.length;
+
 /** The entries that match, best first, and how much each term of the query tells. */
 function rank(query) {
-  const entries = Object.entries(PAGES).flatMap(([page, all]) => all.map((entry) => indexed(page, entry)));
-  const sections = entries.filter((entry) => !entry.message);
-  const usualLength = sum(sections.map((entry) => entry.length)) / sections.length;
-
   const error = query.replace(/^.*Traceback.*(?=\b\w+(Error|Exception): )/s, ""); // less its frames
   const rarity = new Map([...singles(error), ...pairs(error)].map((term) => {
     const holders = sections.filter((entry) => entry.counts.has(term)).length;
@@ -98,7 +98,7 @@ function show(query) {
   const hit = (entry) => element("div", {},
     element("a", { href: `${entry.page}.html${entry.anchor && "#"}${entry.anchor}` }, entry.title),
     snippet(entry, rarity));
-  document.getElementById("search-hits").append(...pages.map((page) => {
+  document.getElementById("search-hits").replaceChildren(...pages.map((page) => {
     const own = found.filter((entry) => entry.page === page);
     const close = own.filter((entry) => entry.score > 0.7 * own[0].score).slice(0, 3);
     return element("li", {}, element("b", {}, PAGES[page][0].title), ...close.map(hit));
