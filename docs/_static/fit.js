@@ -22,6 +22,15 @@
     name.replaceChildren(...pieces.flatMap((piece) => [document.createElement("wbr"), piece]).slice(1));
   }
 
+  // Three columns of sentences do not fit side by side, so a phone shows each row as a block.
+  for (const table of article.querySelectorAll("table.table")) {
+    const heads = [...table.querySelectorAll("thead th")].map((head) => head.textContent.trim());
+    const cells = [...table.querySelectorAll("td")];
+    if (heads.length < 3 || table.tBodies[0].textContent.length < 25 * cells.length) continue;
+    table.classList.add("sentences");
+    cells.forEach((cell) => (cell.dataset.head = heads[cell.cellIndex]));
+  }
+
   /** The size on the screen of a picture's smallest text. */
   function lettering(picture) {
     if (picture.tagName === "IMG") return (PLOT_LETTERING * picture.width) / picture.naturalWidth;
