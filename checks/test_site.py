@@ -290,7 +290,7 @@ AWKWARD = f"""
 <img src="wide.png">
 <div class="math">\\[{" + ".join("abcdefghijkl")} = m\\]</div>
 <p>Call <code><span class="pre">moe_ref.parallel.reduce_gradients(layer,mesh)</span></code>.</p>
-<div class="highlight"><pre>{"long " * 20}</pre></div>
+{"".join(f'<div class="highlight"><pre>{"x" * length}</pre></div>' for length in range(46, 58))}
 """
 UNDONE = [
     ("too_wide", PHONE, "article span.pre { white-space: nowrap } wbr { display: none }"),

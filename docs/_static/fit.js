@@ -61,14 +61,9 @@
     };
   }
 
-  function markScrolling(box) {
-    const hidden = box.scrollWidth - box.clientWidth;
-    const scrolls = hidden > 1 && /auto|scroll/.test(getComputedStyle(box).overflowX);
-    return () => {
-      box.classList.toggle("scrolls", scrolls);
-      box.classList.toggle("more", scrolls && box.scrollLeft < hidden - 1);
-    };
-  }
+  const overflow = (box) => box.scrollWidth - box.clientWidth;
+  const scrolls = (box) => overflow(box) > 1 && /auto|scroll/.test(getComputedStyle(box).overflowX);
+  const fade = (box) => box.classList.toggle("more", box.scrollLeft < overflow(box) - 1);
 
   const pictures = [...article.querySelectorAll("img, svg, pre.mermaid")]
     .filter((each) => !each.parentElement.closest("a, summary, button, svg, .math, .explorer, .cover"));
@@ -76,12 +71,16 @@
 
   function fit() {
     frames.forEach((offer) => offer());
-    // Measure all, then change all: a change between two measurements would lay the page out again.
-    [...article.querySelectorAll("div, pre, table, dt, figure")].map(markScrolling).forEach((mark) => mark());
+    // The notice changes what a box measures, so take it off first.
+    const boxes = [...article.querySelectorAll("div, pre, table, dt, figure")];
+    boxes.forEach((box) => box.classList.remove("scrolls"));
+    const scrolling = boxes.filter(scrolls);
+    scrolling.forEach((box) => box.classList.add("scrolls"));
+    scrolling.forEach(fade);
   }
 
   // The article changes size when maths, a diagram or an image arrives, and when a fold opens.
   new ResizeObserver(() => requestAnimationFrame(fit)).observe(article);
   for (const event of ["load", "change"]) article.addEventListener(event, () => requestAnimationFrame(fit), true);
-  article.addEventListener("scroll", (event) => markScrolling(event.target)(), true);
+  article.addEventListener("scroll", (event) => fade(event.target), true);
 })();
