@@ -118,6 +118,23 @@ def test_transformers_initialises_only_what_is_not_marked():
         assert model.lm_head.weight.equal(before) == done and _compat.is_initialised(model.lm_head)
 
 
+def test_transformers_conversions():
+    from tests.tiny_models import tiny
+
+    model, block = tiny("mixtral"), "model.layers.0.block_sparse_moe.experts"
+    name = _compat.key_renamer(model)(f"{block}.0.w1.weight")
+    assert name == "model.layers.0.mlp.experts.gate_up_proj"
+    stored = {f"{block}.0.w{n}.weight": torch.full((1, 1), n) for n in (1, 3)}
+    assert _compat.convert_tensors(model, name, stored).tolist() == [[[1], [3]]]
+
+
+def test_a_tensor_subclass_can_tell_what_an_operator_writes_to():
+    x, y, add = torch.ones(1), torch.ones(2), torch.ops.aten.add
+    assert _compat.writes_to(add.Tensor, (x, x), {}) == []
+    assert _compat.writes_to(add.out, (x, x), {"out": y})[0] is y
+    assert _compat.map_instances(torch.Tensor, len, ([x], {"y": y})) == ([1], {"y": 2})
+
+
 def test_private_names_in_transformers_source():
     """tests/hf/test_ranks.py and test_every_family.py run what these names stand for."""
     transformers = pytest.importorskip("transformers")

@@ -57,6 +57,8 @@ class PackedSaver(HfQuantizer):
                 # Copies, as safetensors refuses tensors that share memory.
                 for name, tensor in _spell(layout, *parts).items():
                     state[f"{module}.{name}"] = tensor.to("cpu", copy=True)
+        if getattr(model.config, "expert_dtype", None) == "fp4" and layout != "DeepSeek-V4":
+            model.config.expert_dtype = None
         wide = [name for name, module in model.named_modules() if _has_matrix(module)]
         model.config.quantization_config = _settings(layout, block, wide)
         return state, {}

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from moe_ref._checks import check_int, check_type
+from moe_ref._checks import check_type
 from moe_ref._files import read_json
 from moe_ref._hub import Locate
-from moe_ref.presets.keys import text_model_keys
+from moe_ref.presets.keys import read_count, text_model_keys
 
 Settings = Mapping[str, Any]
 # With the scales, as `quantize` makes them. Those of a whole row or matrix are too few to count.
@@ -67,7 +67,7 @@ def stated_format(settings: Settings) -> str | None:
     if format is not None and method == "compressed-tensors":
         stated = [of_weights(settings, key, None) for key in ("type", "num_bits")]
         if stated != ["int" if format == "int4" else "float", 8 if "fp8" in format else 4]:
-            scheme, format = "{} with {}{} weights".format(scheme, *stated), None
+            scheme, format = "{} with type={!r} and num_bits={!r}".format(scheme, *stated), None
     if format is None:
         raise ValueError(f"{method} must hold FP8, MXFP4, NVFP4 or int4, got {scheme}")
     in_blocks = format == "fp8_row" and of_weights(settings, "block_structure", None)
@@ -82,9 +82,8 @@ def stated_block(settings: Settings, format: str, columns: int) -> tuple[int, in
         block = settings.get("weight_block_size") or of_weights(settings, "block_structure", None)
     if not isinstance(block := block or [128, 128], list) or len(block) != 2:
         raise TypeError(f"the quantisation's block must be a list of two sizes, got {block!r}")
-    for size in block:
-        check_int("each size of the quantisation's block", size, minimum=1)
-    return block[0], block[1]
+    height, width = (read_count({"the block": size}, "the block", minimum=1) for size in block)
+    return height, width
 
 
 def of_weights(settings: Settings, key: str, default: Any) -> Any:

@@ -220,7 +220,7 @@ def test_a_quantisation_that_is_elsewhere_or_unknown(plan, tmp_path):
     v4 = MIXTRAL | {"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp4"}
     assert plan(v4)["expert_format"] == "mxfp4"
     assert "--quantize must be mxfp4" in plan(v4, "--quantize", "int4")
-    wide = MIXTRAL | {"quantization_config": groups("pack-quantized", **INT4, group_size=128)}
+    wide = MIXTRAL | {"quantization_config": groups("pack-quantized", **INT4, group_size=128.0)}
     assert plan(wide)["bytes_per_expert_weight"] == (64 + 2) / 128
     awq = MIXTRAL | {"quantization_config": {"quant_method": "awq"}}
     assert plan(awq)["unread_keys"] == ["quantization_config"]

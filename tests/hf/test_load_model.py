@@ -15,10 +15,12 @@ from moe_ref.weights.parameter import PackedWeight, frozen
 from tests.hf.test_packed import LAYOUTS
 from tests.tiny_models import (
     CHECKPOINTING_RENAMED,
+    COMMON,
     assert_all_near,
     assert_near,
     gradients,
     lora,
+    randomise,
     tiny,
     tokens,
     transformers,
@@ -133,6 +135,7 @@ def test_it_quantises_as_it_reads_generates_and_reads_back_what_it_saves(family,
     [
         ("qwen3_moe", "fp8_block", {"hidden_size": 160, "moe_intermediate_size": 192}),  # partial
         ("mixtral", "fp8_block", SIZES),
+        ("deepseek_v4", "fp8_block", SIZES | {"expert_dtype": "fp4"}),
         ("gpt_oss", "mxfp4", SIZES | {"intermediate_size": 64}),  # square
         ("deepseek_v4", "mxfp4", SIZES | {"expert_dtype": "fp4"}),
         ("qwen3_moe", "int4", SIZES),
@@ -174,6 +177,35 @@ def test_fp8_that_is_stored_as_a_stack(transposed, tmp_path):
     model = hf.load_model(tmp_path)
     assert len(packed_in(model)) == 4
     assert_near(model(IDS).logits, expected(IDS).logits)
+
+
+def test_stacks_that_transformers_transposes_as_it_loads(tmp_path, monkeypatch):
+    text = COMMON | {"num_experts": 8, "moe_intermediate_size": 12, "head_dim": 16}
+    text["rope_parameters"] = {"rope_type": "default", "mrope_section": [4, 2, 2]}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+    vision |= {"out_hidden_size": 32, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    expected = randomise(transformers.Qwen3VLMoeForConditionalGeneration(config))
+    expected.save_pretrained(tmp_path, save_original_format=False)
+    expected, name = rounded(expected, "fp8_block").model, "language_model.layers.1.mlp.experts"
+
+    def turn(tensors):
+        return {k: v.mT if k.endswith("_proj") else v for k, v in tensors.items()}
+
+    def pack(tensors):
+        for key in [key for key in tensors if key.endswith("_proj")]:
+            packed = quantize(tensors[key], "fp8_block")
+            tensors |= {key: packed.codes, f"{key}_scale_inv": packed.scales}
+        return tensors
+
+    for change, format in ((turn, "fp8_block"), (pack, None)):
+        edit(tmp_path, change)
+        found = hf.load_model(tmp_path, format).get_submodule(name)
+        assert len(packed_in(found)) == 2
+        assert_all_near(found.state_dict(), expected.get_submodule(name).state_dict(), 0)
+    monkeypatch.setattr(hf.loading, "convert_tensors", lambda *_: torch.zeros(1).to(E4M3))
+    with pytest.raises(ValueError, match="transformers rearranges it"):
+        hf.load_model(tmp_path)
 
 
 @CHECKPOINTING_RENAMED
@@ -253,7 +285,7 @@ INT8 = {"a": {"weights": {"type": "int", "num_bits": 8}}}
         ({f"{UP.replace('3', '8')}.weight": torch.ones(1)}, None, "unused, such as .*experts.8"),
         ({}, {"quant_method": "bitsandbytes"}, "got 'bitsandbytes'"),
         ({}, {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "got W4A8_AWQ"),
-        ({}, CT | {"config_groups": INT8}, "got pack-quantized with int8 weights"),
+        ({}, CT | {"config_groups": INT8}, "pack-quantized with type='int' and num_bits=8"),
         ({}, CT | {"transform_config": {"a": "hadamard"}}, "no transform_config"),
     ],
 )
