@@ -47,7 +47,9 @@ _NOT_TAKEN = re.compile(
     r"_*(auto_map|transformers_weights|quantization_config|(attn|experts)_impl)"
 )
 # Weights that a text does not pass on its way through the model: heads, and other senses.
-_NOT_REACHED = re.compile(r"(^|[._])(lm_head|mtp|visual|vision|audio|multi_?modal|talker|code2wav)")
+_NOT_REACHED = re.compile(
+    r"(^|[._])(lm_head.*\.(weight|bias)$|mtp|visual|vision|audio|multi_?modal|talker|code2wav)"
+)
 _ONE_MATRIX = re.compile(r"(.*experts)\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
 
 

@@ -16,6 +16,7 @@ from tests.hf.test_packed import LAYOUTS
 from tests.tiny_models import (
     CHECKPOINTING_RENAMED,
     COMMON,
+    HYBRID,
     assert_all_near,
     assert_near,
     gradients,
@@ -179,6 +180,17 @@ def test_fp8_that_is_stored_as_a_stack(transposed, tmp_path):
     assert_near(model(IDS).logits, expected(IDS).logits)
 
 
+def test_the_text_part_of_a_model_with_several_senses(tmp_path):
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+    config = transformers.Qwen3_5MoeConfig(text_config=COMMON | HYBRID, vision_config=vision)
+    transformers.Qwen3_5MoeForConditionalGeneration(config).save_pretrained(tmp_path / "wide")
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "wide")
+    hf.load_model(tmp_path / "wide", "nvfp4").save_pretrained(tmp_path / "packed")
+    model = hf.load_model(tmp_path / "packed")
+    assert len(packed_in(model)) == 4
+    assert_all_near(model.state_dict(), rounded(expected, "nvfp4").state_dict(), 0)
+
+
 def test_stacks_that_transformers_transposes_as_it_loads(tmp_path, monkeypatch):
     text = COMMON | {"num_experts": 8, "moe_intermediate_size": 12, "head_dim": 16}
     text["rope_parameters"] = {"rope_type": "default", "mrope_section": [4, 2, 2]}
@@ -278,6 +290,7 @@ INT8 = {"a": {"weights": {"type": "int", "num_bits": 8}}}
     [
         ({f"{UP}.weight_zero_point": torch.ones(1)}, None, "unused, such as .*zero_point"),
         ({f"{QUERY}.pre_quant_scale": torch.ones(1)}, None, "unused, such as .*pre_quant_scale"),
+        ({"lm_head.weight_zero_point": torch.ones(1)}, None, "unused, such as lm_head"),
         ({f"{QUERY}.weight_scale": None}, None, "q_b_proj.weight must have dtype"),
         ({f"{QUERY}.weight_scale_2": None}, None, "q_b_proj.weight_scale must have dtype"),
         ({f"{UP}.weight_scale": None}, None, "up_proj.weight must have dtype"),
