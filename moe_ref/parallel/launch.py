@@ -115,6 +115,7 @@ def _run_rank(
     watcher = threading.Thread(target=_exit_with_caller, args=(pipe,), daemon=True)
     watcher.start()
     loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.clear()  # it is that of the first launch, which started the process to fork from
     os.environ.update(environment, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     try:

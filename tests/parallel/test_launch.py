@@ -26,6 +26,15 @@ def test_closures_run_with_real_collectives_and_the_current_environment(monkeypa
     assert run_ranks(add_up, 3) == [(rank, 33, "set later", "lo") for rank in range(3)]
 
 
+def test_a_variable_that_was_removed_after_the_first_launch_is_gone(monkeypatch):
+    def has_path(rank, world_size):
+        return "PATH" in os.environ
+
+    assert run_ranks(has_path, 1) == [True]
+    monkeypatch.delenv("PATH")
+    assert run_ranks(has_path, 1) == [False]
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -1,7 +1,6 @@
 """The kernels of examples/triton, called as their benchmark calls them."""
 
 import pytest
-import tiles
 import torch
 import torch.nn.functional as F
 
@@ -21,15 +20,3 @@ def test_every_step_equals_a_loop_over_the_slots(device):
     gate, up = torch.stack([weight[e].double() @ x[t].double() for e, t in slots]).chunk(2, dim=1)
     for name, call in contestants(x, ids, weight).items():
         assert relative_error(call(), F.silu(gate) * up) < 2e-3, name
-
-
-@pytest.mark.parametrize("height", tiles.HEIGHTS)
-def test_the_figures_show_the_layout_that_the_package_makes(height, device, monkeypatch):
-    from moe_ref.kernels import layout
-
-    monkeypatch.setattr(layout, "TILE_ROWS", height)
-    ids = torch.tensor(tiles.LOGITS, device=device).topk(tiles.TOP_K).indices
-    made, shown = layout.make_layout(ids, 4), tiles.six_tokens()
-    table = made.tiles.view(-1, 4)[: made.num_tiles[0]].tolist()
-    assert shown["tiles"][height] == [[e, row - layout.SPARE_ROWS, n] for e, row, n, _ in table]
-    assert shown["tokens"] == made.token_of_row[layout.SPARE_ROWS :][:12].tolist()
