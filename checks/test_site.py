@@ -176,7 +176,7 @@ def test_follow_a_token(visit):
     said = press(page, *["ArrowRight"] * 4)
     assert "“mat” gets 0.62 × row 11 (expert 3) + 0.38 × row 4 (expert 0)." in said
     assert "“mat” gets 1.00 × row 5 (expert 3)." in press(page, "Tab", "ArrowLeft")
-    said = press(page, "ArrowRight", "Tab", "ArrowRight", "ArrowRight")  # room for 3 slots each
+    said = press(page, "ArrowRight", "Tab", "ArrowRight")  # room for 3 slots each
     assert "“mat” gets 0.62 × row 9 (expert 3). Expert 0 was full." in said
     assert "0.62 × row 14 (expert 3)" in press(page, "Tab", "ArrowRight", "ArrowRight")
     drawn = {kind: page.locator(f".explorer .{kind}").count() for kind in ("padding", "dropped")}
@@ -187,15 +187,18 @@ def test_follow_a_token(visit):
 
 def test_model_cost(visit):
     page = visit("moe/costs")
-    assert "48 MoE layers of Qwen3-30B-A3B" in enter_figure(page)
+    assert "48 MoE layers of qwen3-30b-a3b" in enter_figure(page)
     # Mixtral's experts are 32 * 8 * 3 * 4096 * 14336 weights: 90.2 GB, or 8 times that to train.
-    assert "Mixtral 8x7B, each rank holds 11.3 GB" in press(page, "ArrowLeft")
+    assert "mixtral-8x7b, each rank holds 11.3 GB" in press(page, "ArrowLeft")
     said = press(page, "Tab", "Tab", "Home", "Tab", "Home")
     assert "holds 90.2 GB, computes 22.6 GFLOP and sends 0 B" in said and "read 2 experts" in said
     assert "read 8 experts" in press(page, "End")
     assert "holds 722 GB" in press(page, "Home", "Shift+Tab", "Shift+Tab", "ArrowRight")
     assert "of 256 ranks" in press(page, "Shift+Tab", *["ArrowRight"] * 3, "Tab", "Tab", "End")
     assert "of 8 ranks" in press(page, "Shift+Tab", "Shift+Tab", *["ArrowLeft"] * 3)
+    assert "of 256 ranks" in press(page, *["ArrowRight"] * 3)  # Mixtral did not make it forget
+    command = "moe-ref plan deepseek-v3 --ep 256 --tokens 1 --training"
+    assert page.locator(".explorer code").inner_text() == command
     assert faults(page) == {}
 
 
@@ -228,7 +231,9 @@ def test_a_token_stays_text(visit, site_copy, monkeypatch):
 
     word = "</script><b>bold</b>&amp;"
     data = {"words": ["a", word], "experts": [[[0], [0]]], "loads": [[2]], "colors": ["red"]}
-    html = as_html("text-routing", data) + '<script src="_static/figures.js"></script>'
+    html = as_html("text-routing", data)
+    for script in ("figures.js", "figures/text-routing.js"):
+        html += f'<script src="_static/{script}"></script>'
     (site_copy / "token.html").write_text(f'<meta charset="utf-8">{html}', encoding="utf-8")
     assert f"“{word}”" in press(visit("token", site_copy))
 

@@ -1,6 +1,7 @@
-"""The interactive figures. The package computes every state here; ``figures.js`` only draws."""
+"""The interactive figures. The package computes every state here; their scripts only draw."""
 
 import json
+import re
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -20,12 +21,7 @@ LOGITS = [
     [1.0, 2.0, 0.5, -0.5],
     [1.5, 0.5, -1.0, 2.0],
 ]
-MODELS = {  # a preset, and the number of MoE layers
-    "Mixtral 8x7B": ("mixtral-8x7b", 32),
-    "Qwen3-30B-A3B": ("qwen3-30b-a3b", 48),
-    "gpt-oss-120b": ("gpt-oss-120b", 36),
-    "DeepSeek-V3": ("deepseek-v3", 58),
-}
+MOE_LAYERS = {"mixtral-8x7b": 32, "qwen3-30b-a3b": 48, "gpt-oss-120b": 36, "deepseek-v3": 58}
 
 # The package is imported inside each function, so that an unchanged build does not load PyTorch.
 
@@ -70,7 +66,7 @@ def _journey(top_k: int, factor: str, alignment: int) -> dict[str, Any]:
 
 
 def follow_a_token() -> dict[str, Any]:
-    options = {"k": [1, 2, 3], "capacity": ["none", "1.5", "1.0", "0.5"], "alignment": [1, 2, 4, 8]}
+    options = {"k": [1, 2, 3], "capacity": ["none", "1.0", "0.5"], "alignment": [1, 2, 4, 8]}
     states = {"/".join(map(str, each)): _journey(*each) for each in product(*options.values())}
     return {"words": WORDS, "logits": LOGITS, "colors": _colors(4), **options, "states": states}
 
@@ -79,8 +75,8 @@ def model_cost() -> dict[str, Any]:
     from moe_ref import cost, presets
 
     batches, models, states = [4**power for power in range(8)], {}, {}
-    for name, (preset, layers) in MODELS.items():
-        config = presets.BY_NAME[preset]
+    for name, layers in MOE_LAYERS.items():
+        config = presets.BY_NAME[name]
         degrees = [2**power for power in range(9) if config.num_experts % 2**power == 0]
         models[name] = {"ranks": degrees, "experts": config.num_experts, "layers": layers}
         for mode, ranks, tokens in product(("inference", "training"), degrees, batches):
@@ -108,7 +104,36 @@ def text_routing() -> dict[str, Any]:
     }
 
 
-FIGURES = {"follow-a-token": follow_a_token, "model-cost": model_cost, "text-routing": text_routing}
+def load_recovery() -> dict[str, Any]:
+    import recovery
+
+    from moe_ref.routing import load_stats
+
+    runs = {}
+    for name, loads in recovery.train_all().items():
+        stats = [load_stats(load) for load in loads]
+        runs[name] = {
+            "loads": loads.tolist(),
+            "busiest": [round(each.max_over_mean, 2) for each in stats],
+            "dead": [each.dead_experts for each in stats],
+        }
+    return {
+        "runs": runs,
+        "cures": list(recovery.CURES),
+        "rates": recovery.RATES,
+        "cureFrom": recovery.CURE_FROM,
+        "tokens": recovery.TOKENS,
+        "slots": sum(runs["none"]["loads"][0]),
+        "colors": _colors(recovery.EXPERTS),
+    }
+
+
+FIGURES = {  # each is drawn by docs/_static/figures/NAME.js
+    "follow-a-token": follow_a_token,
+    "load-recovery": load_recovery,
+    "model-cost": model_cost,
+    "text-routing": text_routing,
+}
 _dumps = partial(json.dumps, separators=(",", ":"), allow_nan=False)
 
 
@@ -135,8 +160,9 @@ class Figure(SphinxDirective):
 
 
 def _add_assets(app: Sphinx, name: str, _: str, context: dict[str, str], doctree: object) -> None:
-    if 'class="explorer"' in context.get("body", ""):
-        app.add_js_file("figures.js", loading_method="defer")
+    if figures := re.findall(r'data-figure="([\w-]+)"', context.get("body", "")):
+        for script in ["figures.js", *(f"figures/{each}.js" for each in dict.fromkeys(figures))]:
+            app.add_js_file(script, loading_method="defer")
         app.add_css_file("figures.css")
 
 

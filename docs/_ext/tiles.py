@@ -1,6 +1,6 @@
 """`{grouped-tiles}`, the interactive figure that steps through a grouped matmul.
 
-As in ``figures.py``, the package computes every number, and ``tiles.js`` only draws.
+As in ``figures.py``, the package computes every number, and its script only draws.
 """
 
 from typing import Any
@@ -52,7 +52,6 @@ def grouped_tiles() -> dict[str, Any]:
 
 def _add_assets(app: Sphinx, name: str, _: str, context: dict[str, str], doctree: object) -> None:
     if 'data-figure="grouped-tiles"' in context.get("body", ""):
-        app.add_js_file("tiles.js", loading_method="defer", priority=400)  # before figures.js
         app.add_css_file("tiles.css", priority=600)
 
 

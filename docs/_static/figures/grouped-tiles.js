@@ -2,7 +2,7 @@
 // figures.js the controls.
 "use strict";
 
-function groupedTiles(data) {
+explorer("grouped-tiles", (data) => {
   const [steps, width] = [data.sums.length, data.sums[0][0].length];
   const across = width / data.blockN;
   const controls = box(
@@ -73,4 +73,4 @@ function groupedTiles(data) {
     input.dispatchEvent(new Event("input", { bubbles: true }));
   });
   return { parts: [controls, view], draw };
-}
+});
