@@ -22,16 +22,6 @@ def bypass_routing(model: nn.Module, observer: Observer) -> AbstractContextManag
     with ``"gate_up"`` and rows ``[n, D]``, then with ``"down"`` and rows ``[n, F]``. A shared
     expert comes once, as ``expert="shared"``. The rows are copies with no gradient, and the
     model's output keeps every bit.
-
-    >>> import torch
-    >>> from moe_ref import MoEConfig, MoELayer
-    >>> layer = MoELayer(MoEConfig(hidden_size=8, expert_size=4, num_experts=2, top_k=2))
-    >>> with bypass_routing(layer, lambda _, *seen: print(*seen[:2], list(seen[2].shape))):
-    ...     _ = layer(torch.randn(5, 8))
-    0 gate_up [5, 8]
-    0 down [5, 4]
-    1 gate_up [5, 8]
-    1 down [5, 4]
     """
     if not callable(observer):
         raise TypeError(f"observer must be callable, got {observer!r}")

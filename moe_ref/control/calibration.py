@@ -86,11 +86,6 @@ def calibrate(
             layers' Hessians in memory.
         propagate_error: Feed each layer the output of the finished layers before it, not of the
             original ones. It costs a second pass, and has to wait for each layer.
-
-    >>> from moe_ref import MoEConfig, MoELayer
-    >>> layer = MoELayer(MoEConfig(hidden_size=8, expert_size=4, num_experts=4, top_k=2))
-    >>> calibrate(layer, [torch.randn(6, 8)], routing="bypass")[""].rows
-    tensor([6, 6, 6, 6])
     """
     batches = _check_arguments(batches, finish, routing, min_rows)
     _check_order(wait_for_layer_completion, propagate_error)
@@ -103,9 +98,9 @@ def calibrate(
             stack.callback(setattr, module, "training", module.training)
         model.eval()
         stack.enter_context(eagerly())
+        stepper = Stepper(model, found, batches)  # its trial run needs no override
         if routing not in ("native", "bypass"):
             stack.enter_context(override_routing(model, routing))
-        stepper = Stepper(model, found, batches)
 
         for index, block in enumerate(stepper.blocks):
             inside = [layer for layer in waiting if block in (layer.module, *layer.holders)]

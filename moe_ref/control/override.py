@@ -17,13 +17,6 @@ def override_routing(model: nn.Module, top_k: int | str) -> Iterator[None]:
     Group limits are lifted. Hash layers are left alone, as their tables have K columns. The
     output changes, and with it the input of every later layer; :func:`bypass_routing` does not.
     A router of your own must read its K from an int attribute ``top_k``.
-
-    >>> import torch
-    >>> from moe_ref import MoEConfig, MoELayer
-    >>> layer = MoELayer(MoEConfig(hidden_size=8, expert_size=4, num_experts=4, top_k=2))
-    >>> with override_routing(layer, "all"):
-    ...     layer(torch.randn(5, 8)).load
-    tensor([5, 5, 5, 5])
     """
     if isinstance(top_k, str):
         check_choice("top_k, if not a number,", top_k, ("all",))

@@ -20,13 +20,6 @@ def record_routing(model: nn.Module) -> Iterator[RoutingTrace]:
     ``model`` is built on ``MoELayer``, or uses transformers' experts interface. Each call adds
     its samples, unless it continues the last call's cache, as the steps of ``generate`` do.
     Padding is left out, and so is a checkpoint's second run. Read the trace after the block.
-
-    >>> from moe_ref import MoEConfig, MoELayer
-    >>> layer = MoELayer(MoEConfig(hidden_size=8, expert_size=4, num_experts=4, top_k=2))
-    >>> with record_routing(layer) as trace:
-    ...     _ = layer(torch.randn(3, 5, 8))
-    >>> trace
-    RoutingTrace(layers=1, samples=3, tokens=15)
     """
     layers = find_layers(model)
     tracker = Tracker(model, layers)

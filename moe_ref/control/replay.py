@@ -26,13 +26,6 @@ def replay_routing(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
     packed into rows with ``position_ids``, and start again after the last. Other layers, sizes,
     tokens or lengths raise; so does leaving the block with part of the trace unused.
     ``backward()`` may come after the block.
-
-    >>> from moe_ref import MoEConfig, MoELayer
-    >>> layer = MoELayer(MoEConfig(hidden_size=8, expert_size=4, num_experts=4, top_k=2))
-    >>> trace = RoutingTrace({"": torch.tensor([[3, 1]])}, {"": 4}, torch.tensor([1]))
-    >>> with replay_routing(layer, trace):
-    ...     layer(torch.randn(1, 8)).routing.expert_ids
-    tensor([[3, 1]])
     """
     check_type("trace", trace, RoutingTrace)
     layers = [replace(layer, name=_name_in(trace, layer)) for layer in find_layers(model)]

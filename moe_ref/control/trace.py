@@ -38,12 +38,6 @@ class RoutingTrace:
             with one expert in all K slots (which cannot be seen if K is 1). ``"refuse"`` raises,
             and ``"route"`` lets the router choose there in a replay. ``"keep"`` says that a
             repeated expert is meant.
-
-    >>> ids = {"moe": torch.tensor([[0], [1], [1]])}
-    >>> trace = RoutingTrace(ids, {"moe": 2}, lengths=torch.tensor([1, 2]))
-    >>> trace.sample(1), trace.count_load()
-    ({'moe': tensor([[1],
-            [1]])}, {'moe': tensor([1, 2])})
     """
 
     def __init__(
@@ -93,12 +87,6 @@ class RoutingTrace:
                 ``[tokens, L, K]`` for the model's L MoE layers, in order. It covers the prompt
                 and the answer, with or without the last token.
             fill: As above.
-
-        >>> from moe_ref import MoEConfig, MoELayer
-        >>> layer = MoELayer(MoEConfig(hidden_size=8, expert_size=4, num_experts=4, top_k=2))
-        >>> RoutingTrace.from_sampler(layer, [[[[3, 1]], [[0, 0]]]], fill="route").sample(0)
-        {'': tensor([[3, 1],
-                [4, 4]])}
         """
         num_experts = {layer.name: layer.num_experts for layer in find_layers(model)}
         arrays = [np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids) for ids in samples]

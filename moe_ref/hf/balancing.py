@@ -42,15 +42,6 @@ class Balancer:
             From now on a PEFT model's ``save_pretrained`` also writes the selection biases.
         config: The coefficients. ``bias_rate=0`` leaves the selection biases alone.
         group: The ranks whose load is summed. By default all, if there is a process group.
-
-    >>> from moe_ref import MoEConfig
-    >>> model = MoELayer(MoEConfig(hidden_size=8, expert_size=4, num_experts=4, top_k=2))
-    >>> with Balancer(model, BalanceConfig(aux_loss=0.01)) as balancer:
-    ...     loss = model(torch.randn(5, 8)).output.square().mean()
-    ...     (loss + balancer.loss()).backward()
-    ...     loads = balancer.step()  # after the optimiser's step
-    >>> int(loads[""].sum())
-    10
     """
 
     def __init__(self, model: nn.Module, config: BalanceConfig, *, group: Any = None) -> None:

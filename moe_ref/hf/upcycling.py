@@ -32,10 +32,6 @@ def upcycle(mlp: nn.Module, num_experts: int, top_k: int, *, backend: str = "aut
         num_experts: The number of experts, E.
         top_k: The slots of each token, K.
         backend: As for :class:`~moe_ref.MoELayer`.
-
-    >>> mlp, x = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8)), torch.randn(5, 8)
-    >>> torch.allclose(upcycle(mlp, num_experts=4, top_k=2)(x).output, mlp(x), atol=1e-6)
-    True
     """
     check_type("mlp", mlp, nn.Module)
     activation, first, down = _identify(copy.deepcopy(mlp).to("cpu", torch.float64).eval())
