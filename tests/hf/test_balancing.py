@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from moe_ref import BalanceConfig, hf
+from moe_ref.hf.interface import router_outputs
 from tests.tiny_models import (
     FAMILIES,
     assert_all_near,
@@ -56,7 +57,7 @@ def by_the_formulas(model, samples):
     seen, hooks = {name: ([], []) for name in blocks(model)}, []
     for name, block in blocks(model).items():
         router, (logits, ids) = block.gate if hasattr(block, "gate") else block.router, seen[name]
-        note = lambda _, args, out, to=logits: to.append(out[0] if type(out) is tuple else out)  # noqa: E731
+        note = lambda _, args, out, to=logits: to.append(router_outputs(out)[0])  # noqa: E731
         hooks.append(getattr(router, "proj", router).register_forward_hook(note))
         hooks.append(block.experts.register_forward_pre_hook(lambda _, a, to=ids: to.append(a[1])))
     outputs = [model(sample[None], use_cache=False).logits[0] for sample in samples]
