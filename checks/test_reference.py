@@ -1,0 +1,40 @@
+"""The reference in a browser: its source links, and what its copy buttons give."""
+
+import re
+
+import pytest
+
+from checks.conftest import PHONE, ROOT
+from checks.test_site import faults
+
+PAGES = {f"api/{page.stem}": page.read_text("utf-8") for page in ROOT.glob("docs/api/*.md")}
+WITH_ENTRIES = sorted(name for name, text in PAGES.items() if ".. auto" in text)
+
+COPY_EACH = """buttons => {
+    const copied = [];
+    document.execCommand = () => copied.push(document.activeElement.value);
+    buttons.forEach(button => button.click());
+    return copied;
+}"""
+
+
+@pytest.mark.parametrize("name", WITH_ENTRIES)
+def test_each_entry_links_to_its_source_and_copies_its_example(visit, name):
+    """test_page checks that the links lead somewhere."""
+    page = visit(name)
+    linked = page.locator(".sig:has(.viewcode-link)").evaluate_all("all => all.map(it => it.id)")
+    assert set(re.findall(r"^\.\. auto(?!module)\w+:: (\S+)", PAGES[name], re.M)) <= set(linked)
+
+    page.wait_for_selector(".doctest .copybtn", state="attached")
+    copied = page.locator(".doctest .copybtn").evaluate_all(COPY_EACH)
+    code = re.findall(r"^ +(?:>>>|\.\.\.) (.+)", PAGES[name], re.M)
+    assert [line for text in copied for line in text.splitlines() if line] == code
+
+
+def test_a_source_page_leads_back_and_fits_a_phone(visit):
+    page = visit("api/hashing", viewport=PHONE)
+    page.locator('[id="moe_ref.routing.hashing.balanced_table"] .viewcode-link').click()
+    assert "def balanced_table(" in page.locator(":target").inner_text()
+    assert faults(page) == {}
+    page.locator(":target .viewcode-back").click()
+    assert "balanced_table" in page.locator(".sig:target").inner_text()
