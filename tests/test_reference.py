@@ -25,8 +25,6 @@ READ_AT_START_UP = re.compile("jax_num_cpu_devices|TRITON_INTERPRET")
 @pytest.mark.parametrize("name", ENTRIES)
 def test_the_entry_answers(name):
     found = list(faults(name, pkgutil.resolve_name(name), ENTRIES))
-    if found and not re.search("^(:param|:returns|:raises|>>>)", ENTRIES[name], re.M):
-        pytest.skip("not written yet")
     assert not found, "\n".join(found)
 
 
