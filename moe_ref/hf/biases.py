@@ -15,6 +15,7 @@ from moe_ref.control.layers import RoutedLayer
 from moe_ref.control.patching import by_name
 from moe_ref.hf.interface import is_sharded
 from moe_ref.hf.routed import BIAS_NAMES
+from moe_ref.routing.load import towards_even
 
 _PEFTS_OWN = re.compile(r"\.(modules_to_save|original_module)\.")  # a router that it saves whole
 
@@ -35,11 +36,10 @@ class SelectionBiases:
     def update(self, loads: dict[str, Tensor], rate: float) -> None:
         """The rule of :meth:`moe_ref.MoELayer.update_bias`."""
         for layer in self.layers:
-            load = loads[layer.name]
-            shortfall = load.sum() - load * len(load)  # in integers, so even means 0
+            way = towards_even(loads[layer.name])
             for bias in layer.selection_biases():
                 value = whole(bias).clone()
-                value[..., : len(load)] += rate * shortfall.sign().to(value)  # not identity experts
+                value[..., : len(way)] += rate * way.to(value)  # not identity experts
                 assign(bias, value)
 
     def values(self) -> dict[str, list[Any]]:

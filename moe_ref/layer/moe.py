@@ -20,7 +20,7 @@ from moe_ref.layer.router import Router
 from moe_ref.layer.tokens import Tokens, hold_to_contract
 from moe_ref.layer.transport import Local, Transport, as_written
 from moe_ref.routing import Routing
-from moe_ref.routing.load import count_slots
+from moe_ref.routing.load import count_slots, towards_even
 
 
 class MoEOutput(NamedTuple):
@@ -151,8 +151,7 @@ class MoELayer(nn.Module):
         found = (getattr(each, "selection_bias", None) for each in self.router.modules())
         if (bias := next((each for each in found if isinstance(each, Tensor)), None)) is not None:
             load = self._transport.pool(load.to(bias.device))
-            shortfall = load.sum() - load.long() * len(load)  # in integers, so even means 0
-            bias += self.config.balance.bias_rate * shortfall.sign().to(bias)
+            bias += self.config.balance.bias_rate * towards_even(load).to(bias)
         elif self.config.router.selection_bias:
             raise ValueError(
                 "update_bias needs layer.router.selection_bias, a tensor [E], since the config "

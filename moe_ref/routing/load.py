@@ -31,6 +31,11 @@ def count_load(expert_ids: Tensor, num_experts: int) -> Tensor:
     return count_slots(empty_if_out_of_range(expert_ids, num_experts), num_experts)
 
 
+def towards_even(load: Tensor) -> Tensor:
+    """``sign(mean - load)``, the way to move each selection bias. In integers, so even means 0."""
+    return (load.sum() - load.long() * len(load)).sign()
+
+
 def count_slots(expert_ids: Tensor, num_experts: int) -> Tensor:
     """:func:`count_load` of ids that are known to lie in ``0..E``."""
     if (
