@@ -16,7 +16,7 @@
   }
 
   // A long path or call may break after its punctuation.
-  for (const name of article.querySelectorAll("span.pre, em, a")) {
+  for (const name of article.querySelectorAll("span.pre, em, a, .caption-text")) {
     if (name.children.length || !/\S{24}/.test(name.textContent)) continue;
     const pieces = name.textContent.split(/(?<=[./(=,])(?=\D)/);
     name.replaceChildren(...pieces.flatMap((piece) => [document.createElement("wbr"), piece]).slice(1));
