@@ -24,19 +24,21 @@ def assert_shows(page, loads, step):
 
 def test_the_keyboard_changes_the_cure_its_rate_and_the_step(visit, runs):
     page = visit("moe/balancing")
-    assert "with selection bias 0.03," in enter_figure(page)
-    assert_shows(page, runs["selection bias/0.03"], 69)
-    assert "with aux loss 1," in press(page, "ArrowLeft", "Tab", "ArrowRight")
-    assert_shows(page, runs["aux loss/1"], 69)
+    assert "with aux loss 0.1," in enter_figure(page)
+    assert_shows(page, runs["aux loss/0.1"], 69)
+    assert "with selection bias 0.01," in press(page, "ArrowRight", "Tab", "ArrowLeft")
+    assert_shows(page, runs["selection bias/0.01"], 69)
     assert "with no balancing," in press(page, "Tab", "Home", "ArrowRight")  # not cured yet
     assert_shows(page, runs["none"], 1)
-    press(page, "End", "Shift+Tab", "Shift+Tab", "ArrowLeft", "Tab", "ArrowLeft")  # past the rate
+    press(page, "End", "Shift+Tab", "Shift+Tab", "ArrowLeft", "ArrowLeft")
+    press(page, "Tab", "ArrowLeft")  # no cure has no rate, so Tab goes to the step
     assert_shows(page, runs["none"], 68)
     assert faults(page) == {}
 
 
 def test_on_a_phone_each_band_is_as_high_as_its_load(visit, runs):
     page = visit("moe/balancing", viewport=PHONE)
+    page.locator(".explorer [name=cure][value='selection bias']").click()
     page.locator(".explorer [name=rate][value='1']").click()
     loads = runs["selection bias/1"]
     assert_shows(page, loads, 69)

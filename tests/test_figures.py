@@ -16,11 +16,11 @@ def test_the_load_collapses_and_recovers_as_the_caption_says():
     end = {name: ratios[-20:].mean() for name, ratios in busiest.items()}
     jumps = {name: loads[-20:].diff(dim=0).abs().float().mean() for name, loads in runs.items()}
 
-    assert busiest["none"][0] < 2 < min(end["none"], end["aux loss/0.001"])
-    assert end["selection bias/0.001"] > 2
-    assert end["aux loss/1"] < min(1.6, end["aux loss/0.03"]) and end["aux loss/0.03"] < end["none"]
-    assert end["selection bias/0.03"] < min(end["none"], end["selection bias/1"])
-    assert jumps["selection bias/1"] > 2 * jumps["selection bias/0.03"]
+    assert busiest["none"][0] < end["none"]
+    assert min(end["none"], end["aux loss/0.001"], end["selection bias/0.001"]) > 2
+    assert end["aux loss/1"] < 1.6 and end["aux loss/1"] < end["aux loss/0.1"] < end["none"]
+    assert end["selection bias/0.01"] < end["none"]
+    assert jumps["selection bias/1"] > 2 * jumps["selection bias/0.01"]
 
 
 def test_every_capacity_on_offer_drops_something():

@@ -14,7 +14,7 @@ from moe_ref import BalanceConfig, MoEConfig, MoELayer, RouterConfig
 
 EXPERTS, TOKENS, CURE_FROM, STEPS = 8, 256, 30, 70
 CURES = {"aux loss": "aux_loss", "selection bias": "bias_rate"}
-RATES = ["0.001", "0.03", "1"]
+RATES = ["0.001", "0.01", "0.1", "1"]
 
 
 class Learner(nn.Module):

@@ -11,8 +11,8 @@ x, router_weight = rng.normal(size=(3, 16)), rng.normal(size=(8, 16)) / 4  # [T,
 logits = mj.router_logits(x, router_weight)  # [T, E], always fp32
 
 
-def show(name, routing):
-    for ids, (first, second) in zip(routing.expert_ids, routing.weights, strict=True):  # [T, K]
+def show(name, routing):  # ids and weights are both [T, K]
+    for ids, (first, second) in zip(routing.expert_ids, routing.weights, strict=True):
         print(f"{name:12} experts {ids.tolist()}  weights {first:.3f} {second:.3f}")
 
 

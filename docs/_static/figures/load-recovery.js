@@ -4,10 +4,10 @@
 explorer("load-recovery", (data) => {
   const experts = range(0, data.colors.length);
   const steps = data.runs.none.loads.length;
-  const rates = choice("rate", "Rate", data.rates, data.rates[1]);
+  const rates = choice("rate", "Rate", data.rates, "0.1");
   const controls = box(
     "controls",
-    choice("cure", "Cure", ["none", ...data.cures], "selection bias"),
+    choice("cure", "Cure", ["none", ...data.cures], "aux loss"),
     rates,
     slider("step", "Step", steps - 1, steps - 1),
   );
@@ -45,10 +45,10 @@ explorer("load-recovery", (data) => {
         make("div", { class: "bands", style: `${split}; --now: ${across(step + 0.5)}`, role: "img",
           "aria-label": `A band for each expert, with ${setting} from step ${data.cureFrom}` }, bands(run.loads)),
         make("div", { class: "phases aside", style: split }, box("", "step 0"), box("", data.cureFrom))),
-      box("", box("title", `Tokens of each expert at step ${step}`),
+      box("", box("title", `The load at step ${step}`),
         make("div", { class: "columns", style: `--even: ${100 * data.slots / experts.length / data.tokens}%` },
           experts.map(column)),
-        box("aside", `Of ${data.tokens} tokens. The dashed line is even load.`)),
+        box("aside", `Tokens of each expert, out of ${data.tokens}. The dashed line is even load.`)),
     );
     return `At step ${step}, with ${step < data.cureFrom ? "no balancing" : setting}, the busiest expert has ` +
       `${run.busiest[step].toFixed(2)} times the mean load. Experts with no token: ${run.dead[step]}.`;
