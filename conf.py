@@ -58,7 +58,7 @@ nb_execution_cache_path = str(cache_path())
 nb_execution_timeout = 600
 nb_merge_streams = True
 # These start first, so that no core is left idle while another finishes a long one.
-slow_notebooks = ["moe/training", "moe/jax", "moe/balancing", "moe/fine-tuning", "moe/same-bits"]
+slow_notebooks = ["moe/training", "moe/balancing", "moe/calibration", "moe/jax", "moe/fine-tuning"]
 
 html_theme = "sphinx_book_theme"
 html_title = "Mixture of Experts, the guide that runs"
