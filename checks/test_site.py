@@ -272,7 +272,7 @@ def plant(site, fault):
     """Writes a page that loads both libraries, emptied so that only the fault can be found."""
     pages = (path.read_text(encoding="utf-8") for path in sorted(SITE.glob("moe/*.html")))
     html = next(html for html in pages if 'class="mermaid"' in html and 'class="math' in html)
-    article = f'<article class="bd-article"><h1>Title</h1>{fault}</article>'
+    article = f'<article class="bd-article"><section><h1>Title</h1>{fault}</section></article>'
     html = re.sub(r"<article.*</article>", lambda _: article, html, flags=re.S)
     html = re.sub(r'<ul class="[^"]*section-nav.*?(?=</nav>)', "", html, flags=re.S)  # contents
     (site / "moe" / "planted.html").write_text(html, encoding="utf-8")
