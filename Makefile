@@ -3,7 +3,7 @@
 TORCH ?= torch==2.13.0
 TORCH_PIP_ARGS ?=
 JOBS ?= 2
-# Other seeds or CPU kernels for html and test, by their name in checks/variations.py.
+# Other seeds or CPU kernels for html, test and test-site, by their name in checks/variations.py.
 VARIATION ?= default
 
 ifeq ($(origin PYTHON),command line)
@@ -13,7 +13,7 @@ PYTHON := .venv/bin/python
 SETUP := .venv/.installed
 endif
 
-VARIED_PYTHON = $(PYTHON) checks/variations.py $(VARIATION) $(PYTHON)
+VARY = $(PYTHON) checks/variations.py $(VARIATION)
 CHECK = $(PYTHON) -m pytest -q --confcutdir=checks $(ARGS)
 BROWSER_CHECKS = $(filter-out %install.py %released.py %variations.py,$(wildcard checks/test_*.py))
 
@@ -24,16 +24,16 @@ help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 17
 
 html: $(SETUP) ## Run the notebooks and build the guide in _build/html
-	$(VARIED_PYTHON) -m sphinx -c . -W -n --keep-going -D notebook_jobs=$(JOBS) \
+	$(VARY) $(PYTHON) -m sphinx -c . -W -n --keep-going -D notebook_jobs=$(JOBS) \
 		-b html -d _build/doctrees docs _build/html
 	@echo "Open _build/html/index.html"
 
 # Only the whole suite can reach every raise, so ARGS turns that check off.
 test: $(SETUP) ## Run the unit tests, the doctests and every example
-	$(VARIED_PYTHON) -m pytest -q -n $(JOBS) -m "not real" $(or $(ARGS),--every-raise)
+	$(VARY) $(PYTHON) -m pytest -q -n $(JOBS) -m "not real" $(or $(ARGS),--every-raise)
 
 test-site: html ## Check every page of the guide in Chromium, with no network
-	$(CHECK) -n $(JOBS) $(BROWSER_CHECKS)
+	$(VARY) $(CHECK) -n $(JOBS) $(BROWSER_CHECKS)
 
 test-install: html ## Install the package outside the checkout, and use it there
 	$(CHECK) checks/test_install.py

@@ -35,15 +35,18 @@ VARIATIONS = {  # the kernels, and what is added to every seed
 }
 
 
+def shifting_seeds(shift):
+    """The variables that add this to every seed, in any Python that starts with them."""
+    path = [str(Path(__file__).resolve().with_name("seeds")), os.environ.get("PYTHONPATH")]
+    return {"SEED_SHIFT": str(shift), "PYTHONPATH": os.pathsep.join(filter(None, path))}
+
+
 def environment(name):
     kernels, shift = VARIATIONS[name]
     env = os.environ | kernels
     if kernels:  # torch.compile's cache would hand it code that was made for other instructions
         env["TORCHINDUCTOR_CACHE_DIR"] = str(ROOT / "_build/inductor" / name)
-    if shift:
-        path = [str(Path(__file__).resolve().with_name("seeds")), env.get("PYTHONPATH")]
-        env |= {"SEED_SHIFT": str(shift), "PYTHONPATH": os.pathsep.join(filter(None, path))}
-    return env
+    return env | shifting_seeds(shift) if shift else env
 
 
 if __name__ == "__main__":

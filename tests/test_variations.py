@@ -1,10 +1,17 @@
-"""A variation really changes the seeds and the kernels, in a process and in its children."""
+"""A variation really changes the seeds and the kernels, in a process and in its children.
+
+And `checks.margins` really measures what the seeds do to an assertion.
+"""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
+from checks import margins
 from checks.variations import environment
 
 ROOT = Path(__file__).parents[1]
@@ -43,3 +50,31 @@ def test_an_unknown_variation_is_refused():
     command = [sys.executable, "checks/variations.py", "avx3", "true"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1 and "avx2" in done.stderr
+
+
+CHAPTER = """---
+file_format: mystnb
+kernelspec: {name: python3}
+---
+
+```{code-cell}
+import numpy as np
+
+draws = np.random.default_rng(0).normal(size=3)
+assert len(draws) == 4
+assert (draws > -10).all() and 1 < 2
+```
+"""
+
+
+def test_margins_are_measured_over_seeds_and_past_a_failure(tmp_path, capsys):
+    (path := tmp_path / "chapter.md").write_text(CHAPTER)
+    assert not margins.measure(path, seeds=2)
+    seeds = np.array([0, 1000]) + margins.FIRST_SHIFT - int(os.environ.get("SEED_SHIFT", 0))
+    lowest = np.array([np.random.default_rng(int(seed)).normal(size=3).min() for seed in seeds])
+    _, measured, failed = capsys.readouterr().out.splitlines()  # 1 < 2 depends on no seed
+    expected = (lowest.mean() + 10) / lowest.std(ddof=1)
+    assert measured.split() == (
+        f"{expected:.1f} sd closest -10 < {lowest.min():.3g} draws > -10".split()
+    )
+    assert failed == "failed 2 of 2 times: len(draws) == 4"
