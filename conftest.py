@@ -20,6 +20,9 @@ if not HAS_GPU:
     if importlib.util.find_spec("triton"):
         skip_wasted_work()
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU with torch
+# A test's subprocess finds this checkout from any folder, whatever is installed.
+_PATH = [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATH))
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

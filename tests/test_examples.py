@@ -69,11 +69,10 @@ def test_example_does_what_it_says(name, tmp_path):
     script = ROOT / "examples" / name
     source = script.read_text(encoding="utf-8")
     short = next((line for line in source.splitlines() if line.startswith(SHORT_FORM)), SHORT_FORM)
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     result = subprocess.run(
         [sys.executable, script, *short.removeprefix(SHORT_FORM).split()],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
         timeout=600,

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from moe_ref._checks import check_int
-from tests.public import ROOT
 from tests.reference import bodies, can_be_pasted, faults
 
 ENTRIES = bodies()
@@ -41,7 +40,6 @@ def run(tmp_path, monkeypatch):
         if READ_AT_START_UP.search(text):
             (tmp_path / "example.txt").write_text(text, encoding="utf-8")
             env = os.environ | {"JAX_PLATFORMS": "cpu", "TRITON_INTERPRET": "0"}
-            env["PYTHONPATH"] = os.pathsep.join([str(ROOT), env.get("PYTHONPATH", "")])
             command = [sys.executable, "-m", "doctest", "example.txt"]
             done = subprocess.run(command, env=env, capture_output=True, text=True)
             return done.stdout + done.stderr if done.returncode else ""
