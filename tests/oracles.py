@@ -106,7 +106,8 @@ def oracle_layer(config, state, x, token_mask=None, expert_ids=None):
     bias = state.get("router.selection_bias")
     ids, weights = oracle_route(logits, config.top_k, router, bias, real, expert_ids)
     limit = (config.capacity_factor, config.drop_policy)
-    kept = oracle_kept(ids, weights, num_experts, int(real.sum()), *limit)
+    routed = sum(any(e < num_experts for e in slots) for slots in ids.tolist())
+    kept = oracle_kept(ids, weights, num_experts, routed, *limit)
 
     first = "gate_up" if config.activation.gated else "up"
     y = oracle_experts(

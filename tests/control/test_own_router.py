@@ -47,11 +47,13 @@ def layer_with(router):
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_record_and_replay(kind, checkpointed):
     old, new, x = layer_with(kind()), layer_with(kind()), torch.randn(2, 40, 8)
+    nn.init.constant_(old.router.linear.bias, -0.1)
+    x[0, 0] = 0  # so this token has no positive logit
     mask = torch.arange(40) < torch.tensor([[40], [33]])
     with record_routing(old) as trace:
         ids = old(x, token_mask=mask).routing.expert_ids
     assert torch.equal(trace.expert_ids[""], ids[mask.flatten()])
-    assert (trace.expert_ids[""] == E).all(dim=1).any() == (kind is ReluRouter)
+    assert (trace.expert_ids[""][0] == E).all() == (kind is ReluRouter)
     with replay_routing(new, trace):
         out = moe_ref.checkpoint(new, x, token_mask=mask) if checkpointed else new(x, None, mask)
     expected = new(x, token_mask=mask, expert_ids=ids).output

@@ -71,8 +71,9 @@ def fresh_memory_holds_nan():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_empty_and_repeated_slots_read_no_unwritten_memory(dtype, backend, device):
     layer = make_layer(backend, device, dtype, balance=LOSSES)
-    ids = torch.tensor([[[0, 1], [2, E], [E, E], [1, 1], [E, 3]]], device=device)
-    out, grads = check_against_oracle(layer, tokens_for(layer, 1, 5), expert_ids=ids)
+    # Only [0, 1] has two weights to trade. From one such token, the router's gradient may cancel.
+    ids = torch.tensor([[[0, 1], [2, E], [E, E], [1, 1], [E, 3]] * 12], device=device)
+    out, grads = check_against_oracle(layer, tokens_for(layer, 1, 60), expert_ids=ids)
     assert not out.output[0, 2].any() and not grads["experts.down_proj"][4:].any()
 
 

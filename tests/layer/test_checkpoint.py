@@ -48,6 +48,14 @@ def test_forced_ids_and_empty_batches(recomputed, num_tokens):
     check_against_oracle(layer, x, partial(recomputed, layer), expert_ids=ids)
 
 
+def test_a_token_forced_to_no_expert_adds_no_capacity(recomputed):
+    """Four tokens give each expert room for one slot, where five would give two."""
+    layer, ids = make_layer(**OPTIONS), torch.tensor([[[0, 1], [E, E], [0, 2], [3, E], [4, 5]]])
+    x = tokens_for(layer, 1, 5)
+    out, _ = check_against_oracle(layer, x, partial(recomputed, layer), expert_ids=ids)
+    assert out.routing.kept[:, 0].tolist() == [True, False, False, True, True]
+
+
 def test_recomputes_under_the_same_autocast(recomputed, device):
     layer = make_layer("grouped_mm", device, **OPTIONS)
     x, mixed = tokens_for(layer, 6), torch.autocast(device.type, torch.bfloat16)

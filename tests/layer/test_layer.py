@@ -256,9 +256,13 @@ def test_update_bias_moves_towards_even_load(device):
 @pytest.mark.finding
 def test_update_bias_evens_out_a_skewed_router():
     router = RouterConfig("sigmoid", selection_bias=True)
-    layer = make_layer(router=router, balance=BalanceConfig(bias_rate=0.02))
+    layer = make_layer(router=router, balance=BalanceConfig(bias_rate=0.01))
     x, busiest = tokens_for(layer, 200) + 1, []
-    for _ in range(60):
+    with torch.no_grad():  # expert 0 alone likes the direction that the tokens share
+        layer.router.weight -= layer.router.weight.mean(dim=1, keepdim=True)
+        layer.router.weight[0] += 3 / D
+        layer.router.selection_bias.zero_()
+    for _ in range(120):
         load = layer(x).load
         layer.update_bias(load)
         busiest.append(load.max() / load.float().mean())

@@ -209,11 +209,11 @@ def refusals(rank, mesh):
 def with_replaced_parts(rank, mesh):
     """A user's router and wrapped experts, sharded and not."""
     torch.manual_seed(0)
-    plain = with_router(ReluRouter(0.8))
+    plain = with_router(ReluRouter(0.8)).double()  # the two add their gradients in other orders
     sharded = copy.deepcopy(plain)
     sharded.experts = checkpoint_wrapper(sharded.experts)
     shard_experts(sharded, mesh)
-    x = torch.randn(4, 5, plain.config.hidden_size)
+    x = torch.randn(4, 5, plain.config.hidden_size).double()
     plain(x).output.square().sum().div(4).backward()
     sharded(x[rank]).output.square().sum().backward()
     reduce_gradients(sharded, mesh)
