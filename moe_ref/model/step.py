@@ -6,6 +6,7 @@ from torch import Tensor
 
 from moe_ref._checks import check_int, check_non_negative
 from moe_ref._tensors import INTEGERS, at_least_fp32, check_tensor
+from moe_ref.model.config import ModelConfig
 from moe_ref.model.transformer import Transformer
 
 
@@ -48,6 +49,8 @@ def cross_entropy(logits_BSV: Tensor, targets_BS: Tensor) -> Tensor:
 def _check_arguments(
     model: Transformer, batch: Tensor, microbatches: int, mtp_weight: float
 ) -> None:
+    if not isinstance(getattr(model, "config", None), ModelConfig):  # a compiled one passes
+        raise TypeError(f"model must be a moe_ref.model.Transformer, got {type(model).__name__}")
     check_tensor("batch", batch, ("B", "S"), INTEGERS)
     check_int("microbatches", microbatches, minimum=1)
     check_non_negative("mtp_weight", mtp_weight)

@@ -126,6 +126,8 @@ class Transformer(nn.Module):
                 stand before or after a sequence.
             cache: The earlier tokens. This call adds its own.
         """
+        if cache is not None:
+            check_type("cache", cache, KVCache)
         token_ids, embedded = self._embed(inputs, token_mask)
         x, results = embedded, []
         for layer in self.layers.values():

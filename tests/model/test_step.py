@@ -50,6 +50,8 @@ def test_bad_arguments():
         accumulate_gradients(model, BATCH, 3)
     with pytest.raises(ValueError, match="at least 3 tokens a row, got 2"):
         accumulate_gradients(model, BATCH[:, :2])
+    with pytest.raises(TypeError, match=r"must be a moe_ref\.model\.Transformer, got Linear"):
+        accumulate_gradients(torch.nn.Linear(1, 1), BATCH)
     staged = replace(CONFIG, multi_token_prediction=False, pipeline_split=(1, 1))
     with pytest.raises(ValueError, match="model must be whole"):
         accumulate_gradients(Transformer(staged, stage=0), BATCH)

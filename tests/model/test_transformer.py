@@ -214,6 +214,8 @@ def test_cached_pieces_equal_one_pass():
     pieces = [model(piece, cache=cache) for piece in ids.split([4, 1, 3, 1], dim=1)]
     torch.testing.assert_close(torch.cat([out.logits for out in pieces], 1), model(ids).logits)
     assert pieces[0].mtp_logits is None
+    with pytest.raises(TypeError, match="cache must be of type KVCache, got True"):
+        model(ids, cache=True)
 
 
 @pytest.mark.finding
