@@ -16,6 +16,7 @@ class Source:
 
     def __init__(self, names: Iterable[str], read: Callable[[str], Tensor], prefix: str) -> None:
         self.left, self._read, self.prefix = set(names), read, prefix
+        self._made: State = {}  # tensors that were put in place of the stored ones
 
     def take(
         self,
@@ -23,18 +24,17 @@ class Source:
         *spellings: str,
         dtypes: Sequence[torch.dtype] | None = FLOATS,
     ) -> Tensor:
-        self.left.remove(name := self._find(*spellings))
-        tensor = self._read(name)
+        tensor = self.peek(name := self._find(*spellings))
+        self.left.remove(name)
         check_tensor(self.prefix + name, tensor, shape, dtypes)
         return tensor
 
     def put(self, name: str, tensor: Tensor) -> None:
-        read = self._read
-        self._read = lambda other: tensor if other == name else read(other)
+        self._made[name] = tensor
         self.left.add(name)
 
     def peek(self, name: str) -> Tensor:
-        return self._read(self._find(name))
+        return self._made[name] if name in self._made else self._read(self._find(name))
 
     def _find(self, *spellings: str) -> str:
         if (name := next((name for name in spellings if name in self.left), None)) is None:
