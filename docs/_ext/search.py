@@ -33,7 +33,11 @@ _CODE = (nodes.literal_block, nodes.doctest_block, addnodes.desc_signature)
 def _text(node: nodes.Node) -> str:
     if isinstance(node, nodes.row):
         return " | ".join(map(_text, node.children))
-    return " ".join(node.astext().split())
+    text = node.astext()
+    for formula in node.findall(nodes.math):
+        if "\\" in formula.astext():  # a snippet is not typeset
+            text = text.replace(formula.astext(), "…")
+    return " ".join(text.split())
 
 
 def _heading(node: nodes.Node) -> tuple[str, str] | None:
@@ -57,8 +61,9 @@ def entries(node: nodes.Element, entry: Entry) -> Iterator[Entry]:
         elif isinstance(child, _PROSE):
             entry["prose"].append(_text(child))
         elif isinstance(child, _CODE):  # an indented line continues the one before
-            lines = [" ".join(line.split()) for line in re.split(r"\n(?=\S)", child.astext())]
-            entry["prose" if "output" in child["classes"] else "code"] += lines
+            for line in re.split(r"\n(?=\S)", child.astext()):
+                is_error = "output" in child["classes"] and re.match(r"\w+Error: ", line)
+                entry["prose" if is_error else "code"].append(" ".join(line.split()))
         elif isinstance(child, nodes.Element) and not isinstance(child, _UNREAD):
             yield from entries(child, entry)
 
