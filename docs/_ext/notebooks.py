@@ -74,7 +74,7 @@ def execute(notebook: NotebookNode, timeout: int = 600, pasted: bool = False) ->
         (work := Path(folder, "empty")).mkdir()
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         path = [folder, *(each for each in inherited if Path(each).resolve() != ROOT)]
-        env = os.environ | _KERNEL_ENV | {"PYTHONPATH": os.pathsep.join(path)}
+        env = os.environ | _KERNEL_ENV | {"PYTHONPATH": os.pathsep.join(path), "TMPDIR": folder}
         env.pop("TRITON_INTERPRET", None)  # a reader will not have set it
         # Socket files, because two kernels that start together can pick the same TCP port.
         config = Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"})
@@ -82,6 +82,8 @@ def execute(notebook: NotebookNode, timeout: int = 600, pasted: bool = False) ->
             running, config=config, timeout=timeout, extra_arguments=_KERNEL_OPTIONS
         )
         client.record_timing = False
+        # PyTorch takes a second to exit, and the kernel's temporary files go with the folder.
+        client.shutdown_kernel = "immediate"
         with client.setup_kernel(cwd=work, env=env):
             for index, cell in enumerate(running.cells):
                 line = starts.get(id(cell), 1)
