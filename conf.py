@@ -39,6 +39,7 @@ extensions = [
     "offline",
     "search",
     "scripts",
+    "signatures",
     "tiles",
 ]
 exclude_patterns = ["**/.ipynb_checkpoints"]
@@ -58,7 +59,15 @@ nb_execution_cache_path = str(cache_path())
 nb_execution_timeout = 600
 nb_merge_streams = True
 # These start first, so that no core is left idle while another finishes a long one.
-slow_notebooks = ["moe/training", "moe/balancing", "moe/calibration", "moe/jax", "moe/fine-tuning"]
+slow_notebooks = [
+    "moe/training",
+    "moe/balancing",
+    "moe/calibration",
+    "moe/jax",
+    "moe/fine-tuning",
+    "moe/replay",
+    "moe/same-bits",
+]
 
 html_theme = "sphinx_book_theme"
 html_title = "Mixture of Experts, the guide that runs"
@@ -83,5 +92,11 @@ mermaid_light_theme = mermaid_dark_theme = "neutral"  # guide.css gives the colo
 mermaid_init_config = {
     "startOnLoad": False,
     "themeVariables": {"fontFamily": "var(--pst-font-family-base)", "fontSize": "15px"},
-    "flowchart": {"useMaxWidth": False, "nodeSpacing": 24, "rankSpacing": 40, "padding": 10},
+    "flowchart": {
+        "useMaxWidth": False,
+        "nodeSpacing": 24,
+        "rankSpacing": 40,
+        "padding": 10,
+        "subGraphTitleMargin": {"top": 4, "bottom": 8},
+    },
 }

@@ -61,7 +61,7 @@
     for (const picture of this.all("img, svg:not(.math *), .explorer, .cover")) {
       if (!(smallest(picture) < 9)) continue;
       const offer = picture.closest(".picture")?.nextElementSibling;
-      const offered = offer?.checkVisibility() && /enlarge/.test(offer.innerText);
+      const offered = offer?.checkVisibility() && /Enlarge/.test(offer.innerText);
       const tap = () => offered && picture.dispatchEvent(new MouseEvent("click", { bubbles: true }));
       tap();
       if (smallest(picture) < 9) found.push([smallest(picture), this.show(picture)]);

@@ -17,6 +17,20 @@ COPY_EACH = """buttons => {
     return copied;
 }"""
 
+# A comma or a closing bracket that starts a line, and so is left of the text before it.
+STRANDED = """signatures => signatures.filter(signature => {
+    const walker = document.createTreeWalker(signature, NodeFilter.SHOW_TEXT);
+    const range = document.createRange();
+    let before;
+    while (walker.nextNode()) {
+        range.selectNode(walker.currentNode);
+        const lines = [...range.getClientRects()];
+        const closes = /^[,)]\\s*$/.test(walker.currentNode.data);
+        if (closes && lines[0].right <= before.right) return true;
+        before = lines.at(-1) ?? before;
+    }
+}).map(signature => signature.id)"""
+
 
 @pytest.mark.parametrize("name", WITH_ENTRIES)
 def test_each_entry_links_to_its_source_and_copies_its_example(visit, name):
@@ -29,6 +43,11 @@ def test_each_entry_links_to_its_source_and_copies_its_example(visit, name):
     copied = page.locator(".doctest .copybtn").evaluate_all(COPY_EACH)
     code = re.findall(r"^ +(?:>>>|\.\.\.) (.+)", PAGES[name], re.M)
     assert [line for text in copied for line in text.splitlines() if line] == code
+
+
+@pytest.mark.parametrize("name", WITH_ENTRIES)
+def test_no_line_of_a_signature_starts_with_punctuation(visit, name):
+    assert visit(name, viewport=PHONE).locator(".sig").evaluate_all(STRANDED) == []
 
 
 def test_a_source_page_leads_back_and_fits_a_phone(visit):

@@ -156,6 +156,13 @@ def test_no_docstring_is_misread():
         assert not misread, page.name
 
 
+def test_a_signature_shows_nothing_private():
+    for page in SITE.glob("api/*.html"):
+        for signature in re.findall(r'<dt class="sig .*?</dt>', page.read_text("utf-8"), re.S):
+            text = unescape(re.sub("<[^>]+>", "", signature))
+            assert not re.search(r"[( ]_\w|<factory>", text), text
+
+
 def press(page, *keys):
     """Press the keys, and return what the figure then says."""
     for key in keys:

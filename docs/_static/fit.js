@@ -18,17 +18,37 @@
   // A long path or call may break after its punctuation.
   for (const name of article.querySelectorAll("span.pre, em, a, .caption-text")) {
     if (name.children.length || !/\S{24}/.test(name.textContent)) continue;
-    const pieces = name.textContent.split(/(?<=[./(=,])(?=\D)/);
+    const pieces = name.textContent.split(/(?<=[./(=,])(?=\D)(?!py$)/);
     name.replaceChildren(...pieces.flatMap((piece) => [document.createElement("wbr"), piece]).slice(1));
   }
 
-  // Three columns of sentences do not fit side by side, so a phone shows each row as a block.
+  // An argument is a block, after which a line may break. So its comma or bracket goes inside.
+  for (const argument of article.querySelectorAll(".sig-param")) {
+    const next = argument.nextSibling;
+    if (next?.data?.startsWith(", ")) next.splitText(1);
+    if (/^[,)]$/.test(next?.textContent)) argument.append(next);
+  }
+
+  // A short piece of code, such as a shape, does not break at its spaces.
+  for (const code of article.querySelectorAll("code.literal")) {
+    code.classList.toggle("whole", code.textContent.length <= 16);
+  }
+
+  // An output wraps, unless it has columns to keep in line.
+  for (const output of article.querySelectorAll(".cell_output pre")) {
+    output.classList.toggle("wraps", !/\S {2}/.test(output.textContent));
+  }
+
+  // Long sentences do not fit side by side, so a phone shows each row as a block.
   for (const table of article.querySelectorAll("table.table")) {
     const heads = [...table.querySelectorAll("thead th")].map((head) => head.textContent.trim());
     const cells = [...table.querySelectorAll("td")];
-    if (heads.length < 3 || table.tBodies[0].textContent.length < 25 * cells.length) continue;
+    const room = heads.length < 3 ? 150 : 45; // letters in a cell
+    if (cells.every((cell) => cell.textContent.length < room)) continue;
     table.classList.add("sentences");
-    cells.forEach((cell) => (cell.dataset.head = heads[cell.cellIndex]));
+    for (const cell of cells) {
+      if (heads[cell.cellIndex]) cell.dataset.head = `${heads[cell.cellIndex]}:`;
+    }
   }
 
   /** The size on the screen of a picture's smallest text. */
@@ -46,7 +66,7 @@
     const isLarge = () => button.ariaExpanded === "true";
     const show = (large) => {
       button.ariaExpanded = large;
-      button.textContent = large ? "Tap to shrink" : "Tap to enlarge";
+      button.textContent = large ? "Shrink" : "Enlarge";
     };
     show(false);
     box.onclick = button.onclick = () => button.hidden || show(!isLarge());

@@ -60,6 +60,7 @@ def fold_across_ranks(
         exact: C and the version of the fold.
         transport: ``"variable"`` sends each owner just its rows; ``"all_to_all"`` pads those to
             one length; ``"all_gather"`` sends everything to everyone. All give the same bits.
+            It is ``"variable"`` that matches what :func:`dispatch` calls ``"all_to_all"``.
         chunk_rows: At most this many of an owner's rows travel at once.
     """
     group = only_group(mesh)

@@ -36,8 +36,9 @@ explorer("follow-a-token", (data) => {
       return box(`slot ${kind} ${owner === token ? "followed" : ""}`,
         make("small", {}, row), data.words[owner] ?? "\u00a0");
     };
+    const name = color ? `expert ${expert}` : start < end ? "unused" : "";
     return make("div", { class: "group", style: tint(color ?? "gray") },
-      box("name", color ? `expert ${expert}` : "unused"), box("slots", range(start, end).map(cell)));
+      box("name", name), box("slots", range(start, end).map(cell)));
   }
 
   function draw(inputs) {
