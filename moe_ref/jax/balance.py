@@ -38,7 +38,11 @@ def sequence_balance_loss(
 ) -> Array:
     """The balance loss inside each sequence, averaged over those that have a real token.
 
-    ``logits`` is ``[B, S, E]``, ``expert_ids`` is ``[B, S, K]`` and ``token_mask`` is ``[B, S]``.
+    Args:
+        logits: ``[B, S, E]``.
+        expert_ids: ``[B, S, K]`` integers.
+        score: ``"softmax"``, ``"sigmoid"`` or ``"sqrt_softplus"``.
+        token_mask: ``[B, S]``, true for real tokens.
     """
     check_array("logits", logits, ("B", "S", "E"), FLOATS)
     num_experts, real_BS = logits.shape[-1], real_tokens(logits, token_mask)

@@ -30,7 +30,11 @@ def sequence_balance_loss(
 ) -> Tensor:
     """The balance loss inside each sequence, averaged over those that have a real token.
 
-    ``logits`` is ``[B, S, E]``, ``expert_ids`` is ``[B, S, K]`` and ``token_mask`` is ``[B, S]``.
+    Args:
+        logits: ``[B, S, E]``.
+        expert_ids: ``[B, S, K]`` integers.
+        score: ``"softmax"``, ``"sigmoid"`` or ``"sqrt_softplus"``.
+        token_mask: ``[B, S]``, true for real tokens.
     """
     check_tensor("logits", logits, ("B", "S", "E"), FLOATS)
     check_tensor("expert_ids", expert_ids, (*logits.shape[:2], "K"), INTEGERS, logits.device)
