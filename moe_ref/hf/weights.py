@@ -34,7 +34,8 @@ class Source:
         self.left.add(name)
 
     def peek(self, name: str) -> Tensor:
-        return self._made[name] if name in self._made else self._read(self._find(name))
+        name = self._find(name)
+        return self._made[name] if name in self._made else self._read(name)
 
     def _find(self, *spellings: str) -> str:
         if (name := next((name for name in spellings if name in self.left), None)) is None:
