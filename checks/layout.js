@@ -104,6 +104,11 @@
     }).map(this.show);
   },
 
+  /** Its text runs into the next column. */
+  spilled_cells() {
+    return this.all("td").filter((cell) => cell.scrollWidth > cell.clientWidth + 1).map(this.show);
+  },
+
   large_headings() {
     const title = this.fontSize(this.all("h1")[0]);
     return this.all("h2, h3, h4, h5, h6").filter((heading) => this.fontSize(heading) >= title).map(this.show);

@@ -303,6 +303,8 @@ AWKWARD = f"""
 <div class="math">\\[{" + ".join("abcdefghijkl")} = m\\]</div>
 <p>Call <code><span class="pre">moe_ref.parallel.reduce_gradients(layer,mesh)</span></code>.</p>
 {"".join(f'<div class="highlight"><pre>{"x" * length}</pre></div>' for length in range(46, 58))}
+<div class="pst-scrollable-table-container"><table class="table"><tbody><tr>
+{"<td><p>moe_permute_and_pad_with_probs</p></td>" * 2}</tr></tbody></table></div>
 """
 UNDONE = [
     ("too_wide", PHONE, "article span.pre { white-space: nowrap } wbr { display: none }"),
@@ -315,6 +317,7 @@ UNDONE = [
     ("broken_words", PHONE, "article span.pre { word-break: break-all }"),
     ("hidden_content", PHONE, ".scrolls::before { content: none }"),
     ("hidden_content", PHONE, ".highlight pre { overflow: hidden }"),
+    ("spilled_cells", PHONE, "article td { max-width: 12rem }"),
     ("large_headings", PHONE, "article h2 { font-size: 2rem }"),
     ("search_out_of_view", PHONE, ".bd-header-article { position: static } h2 { height: 99em }"),
     ("search_out_of_view", DESKTOP, ".sidebar-primary-item { position: static }"),
