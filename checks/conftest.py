@@ -45,7 +45,8 @@ def visit(browser):
     page.on("requestfailed", lambda request: errors.append(f"cannot load {request.url}"))
 
     def open_page(name, site=SITE, viewport=DESKTOP, scheme="light", query=""):
-        page.evaluate("document.body.replaceChildren()")  # or the last page is laid out once more
+        # Leave the last page first, or it is laid out once more and its late errors count here.
+        page.goto("about:blank")
         page.set_viewport_size(viewport)
         page.emulate_media(color_scheme=scheme)
         errors.clear()

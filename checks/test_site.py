@@ -58,7 +58,7 @@ def bad_figures(page):
 
 
 def console_errors(page):
-    return page.errors
+    return list(page.errors)  # the next visit clears the page's own list
 
 
 @cache
@@ -102,6 +102,7 @@ def test_page(visit, name):
     if "flowchart LR" in (SITE / f"{name}.html").read_text(encoding="utf-8"):
         page = visit(name)  # on a phone it was drawn top to bottom
     assert found | misfits(page, DESKTOP) == {}
+    assert console_errors(page) == []
 
 
 def test_no_plot_has_smaller_lettering_than_is_measured():
@@ -293,6 +294,13 @@ def test_each_planted_fault_is_caught(visit, site_copy):
     assert "undefinedName" in errors and "missing.js" in errors
     for name, caught in found.items():
         assert len(caught) == sum(check == name for check, _ in PLANTED) > 0, name
+
+
+def test_an_error_stays_with_its_page(visit, site_copy):
+    plant(site_copy, "<script>setInterval(() => undefinedName); undefinedName</script>")
+    errors = console_errors(visit("moe/planted", site_copy))
+    assert console_errors(visit("index", viewport=PHONE)) == []
+    assert "undefinedName" in " ".join(errors)
 
 
 # A page of all that a phone has trouble with. It fits, until a style undoes one of the cures.
