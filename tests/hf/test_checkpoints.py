@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moe_ref import MoEConfig, MoELayer, apply_experts, hf
+from moe_ref.hf.weights import Source
 from tests.tiny_models import FAMILIES, assert_near, blocks, randomise, tiny, tokens, transformers
 
 PREFIXES = {"mixtral": "block_sparse_moe", "granitemoe": "block_sparse_moe", "deepseek_v4": "ffn"}
@@ -138,3 +139,12 @@ def test_files_that_disagree_or_are_missing_are_named(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(FileNotFoundError, match=r"c\.safetensors, which is missing"):
         hf.load_layer(tmp_path, "m", SQUARE)
+
+
+@pytest.mark.parametrize("key", ["stored", "put"])
+def test_a_tensor_that_was_taken_is_gone(key):
+    source = Source(["stored"], lambda _: torch.ones(2), "m.")
+    source.put("put", torch.zeros(2))
+    assert torch.equal(source.peek(key), source.take((2,), key))
+    with pytest.raises(ValueError, match=rf"the key 'm\.{key}' is missing"):
+        source.peek(key)
