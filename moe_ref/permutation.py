@@ -24,7 +24,7 @@ def plan(expert_ids: Tensor, num_experts: int, alignment: int = 1) -> Plan:
     """Lay the slots of ``expert_ids`` (``[T, K]``) out by expert, keeping token order.
 
     Each group is padded to a multiple of ``alignment`` rows. R is the most that any routing
-    could need, so no shape depends on the ids and a GPU never waits for the host. For that
+    could need, so no shape depends on the ids and the host never waits for a GPU. For that
     reason only ids on the CPU are checked; elsewhere one out of range counts as empty.
     """
     check_tensor("expert_ids", expert_ids, ("T", "K"), INTEGERS)

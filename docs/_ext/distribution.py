@@ -49,7 +49,7 @@ Python 3.11 or newer:
 $ pip install "./{wheel}[plots]"
 ```
 
-Add the extra `jax` for the JAX twin, and `hf` for transformers models.
+Add the extra `jax` for the JAX twin, `hf` for transformers models, and `finetune` for LoRA.
 <a href="{folder}/{source}.tar.gz" download>The source archive</a> also has the examples, the tests
 and this guide.
 """

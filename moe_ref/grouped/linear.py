@@ -72,7 +72,7 @@ def grouped_mlp(
     """Run each group of ``rows`` (``[R, D]``) through its expert: project, activate, project.
 
     ``gate_up_proj`` is ``[E, 2F, D]`` (``[E, F, D]`` if ungated) and ``down_proj`` is
-    ``[E, D, F]``. The other arguments are those of :func:`grouped_linear`.
+    ``[E, D, F]``.
     """
     activation = read_activation(activation, interleaved)
     experts = ExpertWeights(

@@ -61,8 +61,9 @@ def load_model(
     device: torch.device | str = "cpu",
     backend: str = "auto",
 ) -> Any:
-    """Load a transformers model onto our experts, which stay packed or are packed as they are read.
+    """Load a transformers model onto our experts.
 
+    Quantised experts stay packed, and ``quantize`` packs others as they are read.
     Each packed projection is a frozen parameter with its usual name, shape and dtype. So the model
     generates, moves with ``.to`` and takes PEFT's adapters, and ``save_pretrained`` writes the
     experts packed. Other quantised weights, such as attention's, are expanded. No kernel is

@@ -32,7 +32,7 @@ def prune(
 
     Args:
         model: Whole and in memory, with no adapters, and not converted. Hash routing and
-            identity experts are refused.
+            identity experts, which return their input as some of LongCat's do, are refused.
         batches: Each is the model's input: a tensor, a tuple of arguments or a dict of keywords.
             Padding does not count.
         keep: The share of the experts that stays, rounded to the nearest number in each group.

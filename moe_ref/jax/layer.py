@@ -50,7 +50,7 @@ def moe(
     Args:
         params: From :func:`init` or :func:`from_state_dict`.
         x: ``[..., S, D]`` or ``[T, D]``. The experts compute in its dtype, so fp32 parameters
-            with bf16 input give mixed precision. The router computes in fp32.
+            with bf16 input give mixed precision. The router computes in fp32 (fp64 for fp64).
         config: The function to compute. Static under ``jit``, as is ``backend``.
         token_ids: ``[..., S]`` or ``[T]``. Only hash routing reads them.
         token_mask: ``[..., S]`` or ``[T]``, true for real tokens. The others give zeros and

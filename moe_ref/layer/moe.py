@@ -45,7 +45,7 @@ class MoELayer(nn.Module):
             the current device.
         exact: Give a token the same bits in any batch; see :class:`~moe_ref.Exact`.
         device: Where to create the parameters.
-        dtype: Their dtype. The router computes in fp32 whatever this is.
+        dtype: Their dtype. The router computes in fp32 (fp64 for fp64).
 
     Attributes:
         config: As given.

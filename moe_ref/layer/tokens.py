@@ -94,7 +94,7 @@ def _check_routing(routing: Routing, x_TD: Tensor, num_experts: int) -> None:
     check_tensor("the router's weights", routing.weights, ids.shape, FLOATS, device)
     check_tensor("the router's kept", routing.kept, ids.shape, (torch.bool,), device)
     check_tensor("the router's logits", routing.logits, (num_tokens, num_experts), FLOATS, device)
-    if ids.is_cpu:  # a GPU would have to wait for the host
+    if ids.is_cpu:  # the host would have to wait for a GPU
         check_expert_ids(ids, num_experts)
 
 

@@ -15,7 +15,8 @@ def accumulate_gradients(
 ) -> tuple[Tensor, Tensor]:
     """Add the gradient of one batch to the parameters' ``.grad``, a microbatch at a time.
 
-    On a GPU the forward pass runs under bf16 autocast.
+    The loss is the next-token cross-entropy, plus ``aux_loss``, plus the weighted
+    multi-token-prediction loss. On a GPU the forward pass runs under bf16 autocast.
 
     Args:
         model: A whole model.

@@ -70,7 +70,9 @@ def dispatch(
     capacity: int | None = None,
     validate: bool = True,
 ) -> Dispatch:
-    """Start sending each token to the ranks that hold its experts, and return at once.
+    """Start sending each token to the ranks that hold its experts, and return before it arrives.
+
+    Without a ``capacity``, it first waits for every rank's row counts, which is a host sync.
 
     Rank p of P holds experts ``p * E / P`` onwards. Every rank must make the call, with no
     tokens if it has none, and likewise run backward. Ranks that differ in a width, a dtype, an
@@ -134,7 +136,7 @@ def combine(
             They are added in rank order, in fp32. With ``fold``, ``[C / P, N, D]``: this
             rank's leaves, which travel unfolded.
         sent: What :func:`dispatch` returned.
-        fold: ``"v1"`` or ``"v3"``, to add the leaves with that canonical fold.
+        fold: ``"v1"`` or ``"v3"``, to add the leaves in that fixed order, as exact mode does.
         chunk_bytes: Leaves travel a few columns at a time, in buffers of at most this size.
             It must be the same on every rank, and does not change the bits.
     """

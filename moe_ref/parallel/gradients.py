@@ -26,8 +26,8 @@ BUCKET_ELEMENTS = 2**24
 def reduce_gradients(module: nn.Module, mesh: DeviceMesh) -> None:
     """Turn each rank's gradients into those of the mean of all the ranks' losses.
 
-    Call it on every rank, once a step, after the last backward. ``mesh`` spans all the ranks
-    that have tokens of their own. What FSDP has already averaged is left alone.
+    Call it on every rank, once a step, after the last backward. ``mesh`` spans every rank that
+    has a batch of its own, even an empty one. What FSDP has already averaged is left alone.
     """
     check_type("module", module, nn.Module)
     check_mesh(mesh)

@@ -38,8 +38,9 @@ def shard_experts(
         mesh: Experts are spread along its only dimension, or the one named ``"ep"``, and
             copied along any others.
         transport: ``"all_to_all"`` or ``"all_gather"``; see :func:`dispatch`.
-        capacity: The rows that each rank sends to each rank, for static shapes and no host
-            sync. Slots that overflow are false in ``routing.kept``. ``None`` drops nothing.
+        capacity: The rows that each rank sends to each rank, for static shapes and a host sync
+            only on the first call. Slots that overflow are false in ``routing.kept``. ``None``
+            drops nothing.
     """
     check_type("module", module, nn.Module)
     ep_mesh = expert_mesh(mesh)

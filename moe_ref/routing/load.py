@@ -19,7 +19,7 @@ from moe_ref._tensors import (
 def count_load(expert_ids: Tensor, num_experts: int) -> Tensor:
     """Count each expert's slots: ``[..., T, K]`` ids give ``[..., E]`` in int64.
 
-    A GPU never waits for the host here, so only ids on the CPU are checked; elsewhere one out
+    The host never waits for a GPU here, so only ids on the CPU are checked; elsewhere one out
     of range counts as empty.
     """
     check_tensor("expert_ids", expert_ids, None, INTEGERS)
