@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,25 +49,15 @@ def flatten(inputs: Inputs) -> tuple[list[Any], list[int]]:
     return tensors, packing
 
 
-def _unflatten(tensors: list[Any], packing: tuple[int, ...]) -> Inputs:
-    inputs, scales = tensors[:_NUM_INPUTS], iter(tensors[_NUM_INPUTS:])
+def _inputs(tensors: list[Any], packing: tuple[int, ...]) -> Inputs:
+    """Undo :func:`flatten`, and lay each tensor out as the kernels read it."""
+    inputs, scales = tensors[:_NUM_INPUTS], map(_dense, tensors[_NUM_INPUTS:])
     for start in range(0, len(packing), 4):
         place, format, height, width = packing[start : start + 4]
-        parts = (inputs[place], next(scales), (height, width), next(scales))
+        parts = (_dense(inputs[place]), next(scales), (height, width), next(scales))
         inputs[place] = Quantized(_FORMAT_NAMES[format], *parts)
-    return Inputs(*inputs)
-
-
-def _laid_out(inputs: Inputs) -> Inputs:
-    """Each tensor as the kernels read it, which is as it comes unless its strides are unusual."""
-
-    def weight(w: Any) -> Any:
-        if isinstance(w, Quantized):
-            parts = {name: _dense(getattr(w, name)) for name in ("codes", "scales", "row_scales")}
-            return replace(w, **parts)
-        return _addressable(w) if w is not None and w.ndim == 3 else w
-
-    return Inputs(*[each.contiguous() for each in inputs[:3]], *map(weight, inputs[3:]))
+    weights = [_addressable(p) if torch.is_tensor(p) and p.ndim == 3 else p for p in inputs[3:]]
+    return Inputs(*[each.contiguous() for each in inputs[:3]], *weights)
 
 
 def _dense(tensor: Any) -> Any:
@@ -129,7 +118,7 @@ def forward_op(
 def _forward(
     tensors: list[Any], packing: Any, train: bool, options: Options, target: Target
 ) -> list[Tensor]:
-    inputs = _laid_out(_unflatten(tensors, packing))
+    inputs = _inputs(tensors, packing)
     ids, num_experts = inputs.expert_ids, inputs.down.shape[0]
     if train:
         tables, h = _kept_for_backward(inputs)
@@ -144,7 +133,8 @@ def _forward(
 def fp8_forward(inputs: Inputs, options: Options) -> Tensor:
     """Eager and without gradients, so it needs no operator."""
     with torch.cuda.device_of(inputs.x):
-        return fp8.forward(_laid_out(inputs), options, Target.of(inputs.x))
+        tensors, packing = flatten(inputs)
+        return fp8.forward(_inputs(tensors, tuple(packing)), options, Target.of(inputs.x))
 
 
 def _backward_shapes(tensors: list[Any], needed: list[bool], *options: Any) -> list[Tensor]:
@@ -174,8 +164,7 @@ def _backward(
     tensors: list[Any], packing: Any, needed: tuple[bool, ...], options: Options, target: Target
 ) -> list[Tensor]:
     dy, kept, tables = tensors.pop(), [tensors.pop()], tensors.pop()
-    inputs = _laid_out(_unflatten(tensors, packing))
-    names = list(itertools.compress(Inputs._fields, needed))
+    inputs, names = _inputs(tensors, packing), list(itertools.compress(Inputs._fields, needed))
     layout = Layout.inside(tables, inputs.expert_ids, inputs.down.shape[0])
     grads = passes.backward(dy, inputs, options, layout, target, kept, names)
     return [grads[name] for name in names]
