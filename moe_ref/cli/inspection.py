@@ -17,15 +17,14 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from torch import Tensor
 
-from moe_ref._extras import import_extra
-from moe_ref._files import stream_text, write_whole
+from moe_ref._io import import_extra, stream_text, write_whole
 from moe_ref.cli.common import choose_ranks, printable
 from moe_ref.cli.report import findings, render
 from moe_ref.cli.text import load_tokenizer, start_tokens, stream_tokens
 from moe_ref.control.calibration import default_min_rows
 from moe_ref.control.layers import LayerRun, RoutedLayer, find_layers
 from moe_ref.hf import use_backend
-from moe_ref.hf.loading import Loader
+from moe_ref.hf.checkpoint.whole_model import Loader
 from moe_ref.routing import count_load, load_stats
 
 SHOWN_TOKENS = 8192  # the report colours this many; the counts cover all

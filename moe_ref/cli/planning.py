@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from moe_ref import cost
-from moe_ref._hub import open_model
+from moe_ref._io import open_model
 from moe_ref.cli.common import choose_ranks, printable
 from moe_ref.cli.one_card import lora_run
 from moe_ref.config import Activation

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from moe_ref._extras import import_extra
+from moe_ref._io import import_extra
 
 _SEGMENT = 2**14  # characters given to the tokenizer at a time
 

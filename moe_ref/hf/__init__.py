@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from moe_ref.hf.backend import use_backend
 from moe_ref.hf.balancing import Balancer
 from moe_ref.hf.blocks import convert, from_block
-from moe_ref.hf.checkpoints import load_experts, load_layer
-from moe_ref.hf.loading import load_model
+from moe_ref.hf.checkpoint.one_layer import load_experts, load_layer
+from moe_ref.hf.checkpoint.whole_model import load_model
 from moe_ref.hf.pruning import prune
 from moe_ref.hf.upcycling import upcycle
 

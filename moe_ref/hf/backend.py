@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from moe_ref._checks import check_choice, check_type
 from moe_ref._compat import activation_parts, post_expert_norm, select_experts_implementation
-from moe_ref._extras import import_extra
+from moe_ref._io import import_extra
 from moe_ref._on_import import on_import
 from moe_ref._tensors import FLOATS, at_least_fp32, autocast_dtype
 from moe_ref.backends.choice import BACKENDS

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from moe_ref._files import write_whole
+from moe_ref._io import write_whole
 from moe_ref.control.layers import RoutedLayer
 from moe_ref.control.patching import by_name
 from moe_ref.hf.interface import is_sharded

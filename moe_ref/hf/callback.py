@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_ref._checks import check_type
-from moe_ref._extras import import_extra
+from moe_ref._io import import_extra
 from moe_ref.config import BalanceConfig
 from moe_ref.control.patching import patched, uncompiled
 from moe_ref.hf.balancing import Balancer

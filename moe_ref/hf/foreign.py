@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from moe_ref._extras import import_extra
+from moe_ref._io import import_extra
 from moe_ref.control.patching import by_name, first_given
 from moe_ref.hf.adapter import BlockAdapter, refuse_foreign_keys
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moe_ref._stored import CHECKSUM, load_tensors, save_tensors
+from moe_ref._io import CHECKSUM, load_tensors, save_tensors
 from moe_ref.model.config import ModelConfig
 
 _FORMAT_VERSION = 2  # version 1 is the same without a checksum

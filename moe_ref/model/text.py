@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moe_ref._checks import check_int
-from moe_ref._files import stream_text
+from moe_ref._io import stream_text
 from moe_ref._tensors import INTEGERS, check_tensor
 
 _MAX_BYTES = 2**31  # the text is held in memory, twice over while it is read

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moe_ref._checks import check_type
-from moe_ref._files import read_json
-from moe_ref._hub import Locate
+from moe_ref._io import Locate, read_json
 from moe_ref.presets.keys import read_count, text_model_keys
 
 Settings = Mapping[str, Any]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_ref import _files, cost, presets
+from moe_ref import _io, cost, presets
 from moe_ref.cli import main
 
 FINETUNE = Path(__file__).parents[2] / "examples/pytorch/finetune.py"
@@ -151,7 +151,7 @@ def test_sizes_and_options_are_limited(plan, tmp_path, capsys):
     os.write(write, b"{" + b" " * 99 + b"}")
     os.close(write)
     with pytest.raises(ValueError, match="must be at most"):
-        _files.read_json(f"/dev/fd/{read}", max_bytes=50)
+        _io.read_json(f"/dev/fd/{read}", max_bytes=50)
     os.close(read)
 
 

@@ -19,22 +19,20 @@ from torch import Tensor
 from moe_ref import weights
 from moe_ref._checks import check_choice
 from moe_ref._compat import convert_tensors, key_renamer
-from moe_ref._extras import import_extra
-from moe_ref._files import read_json
-from moe_ref._hub import open_model
+from moe_ref._io import import_extra, open_model, read_json
 from moe_ref._tensors import FLOATS
 from moe_ref.backends.choice import BACKENDS
 from moe_ref.hf.backend import use_backend
-from moe_ref.hf.interface import is_interface_experts
-from moe_ref.hf.packed import (
+from moe_ref.hf.checkpoint.block_state import PER_EXPERT, Source, matrices_of
+from moe_ref.hf.checkpoint.reader import (
     ACTIVATION_SCALES,
     read_blocks,
     read_matrices,
     read_weight,
     weight_keys,
 )
-from moe_ref.hf.shards import find_shards, open_shards
-from moe_ref.hf.weights import PER_EXPERT, Source, matrices_of
+from moe_ref.hf.checkpoint.shards import find_shards, open_shards
+from moe_ref.hf.interface import is_interface_experts
 from moe_ref.presets.keys import text_model_keys
 from moe_ref.presets.outline import check_limits
 from moe_ref.presets.quantization import read_settings, stated_format
@@ -138,7 +136,7 @@ class Loader:
             setattr(experts, attribute, frozen(weight, dtype, experts.is_transposed))
         self._refuse("unused", (key for key in source.left if not _NOT_REACHED.search(key)))
         if to_pack:
-            from moe_ref.hf.saving import PackedSaver  # its base class is transformers'
+            from moe_ref.hf.checkpoint.writer import PackedSaver  # its base class is transformers'
 
             model.hf_quantizer = PackedSaver(_scheme(packed))
         return model.to(device)

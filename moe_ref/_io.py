@@ -1,16 +1,22 @@
 """Reading text and JSON as people save them, and writing files safely."""
 
 import codecs
+import hashlib
+import importlib
 import io
 import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_CONFIG_BYTES = 16 * 2**20
 
@@ -110,3 +116,97 @@ def _write_and_rename(target: Path, data: bytes) -> bool:
         return False
     finally:
         partial.unlink(missing_ok=True)
+
+
+def import_extra(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            f'this needs transformers 5.17 or newer: pip install "moe_ref[hf]" ({error})'
+        ) from error
+
+
+Locate = Callable[[str], Path | None]  # from a file's name to its path, if the model has it
+
+
+def in_folder(folder: Path) -> Locate:
+    return lambda name: folder / name if (folder / name).exists() else None
+
+
+def open_model(model: str | os.PathLike[str]) -> tuple[dict[str, Any], Locate]:
+    """The config that ``model`` names, as a file, a folder or on the hub; and its other files."""
+    path, name = Path(model).expanduser(), os.fspath(model)
+    if path.is_dir():
+        return read_json(path / "config.json"), in_folder(path)
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and path.suffix != ".json"
+    if path.exists() or not is_hub_name:
+        return read_json(path), in_folder(path.parent)
+    hub = import_extra("huggingface_hub")
+
+    def download(file: str) -> Path | None:
+        try:
+            return Path(hub.hf_hub_download(name, file))
+        except hub.errors.EntryNotFoundError:
+            return None
+
+    try:
+        config = hub.hf_hub_download(name, "config.json")
+    except Exception as error:
+        raise ValueError(
+            f"{name} is no file or folder here, and the hub gave no config.json for it: {error}"
+        ) from error
+    return read_json(config), download
+
+
+CHECKSUM = "sha256"  # a key of the metadata
+
+
+def save_tensors(
+    path: str | os.PathLike[str], tensors: Mapping[str, "Tensor"], metadata: Mapping[str, str]
+) -> None:
+    import safetensors.torch
+    import torch
+
+    # Copies, as safetensors refuses views and tensors that share memory.
+    copies = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    sealed = {**metadata, CHECKSUM: _checksum(copies, metadata)}
+    write_whole(path, safetensors.torch.save(copies, sealed))
+
+
+def load_tensors(path: str | os.PathLike[str]) -> tuple[dict[str, "Tensor"], dict[str, str]]:
+    """The tensors and the metadata, checked against the checksum if the file has one."""
+    with open_safetensors(path) as file:
+        metadata = file.metadata() or {}
+        # Copies, to let go of the file.
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    if CHECKSUM in metadata and metadata[CHECKSUM] != _checksum(tensors, metadata):
+        raise ValueError(f"{path} is damaged: what it holds does not match its checksum")
+    return tensors, metadata
+
+
+def open_safetensors(path: str | os.PathLike[str]) -> Any:
+    """``safe_open``, with errors that name the file and the cause."""
+    import safetensors
+
+    open(path, "rb").close()  # safetensors says "os error 19" of a folder
+    try:
+        return safetensors.safe_open(path, framework="pt")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged or not a whole safetensors file: {error}") from error
+
+
+def _checksum(tensors: Mapping[str, "Tensor"], metadata: Mapping[str, str]) -> str:
+    """Of the contents and not the file's bytes, whose layout is up to safetensors."""
+    import torch
+
+    notes = {key: value for key, value in metadata.items() if key != CHECKSUM}
+    layout = {name: [str(tensor.dtype), list(tensor.shape)] for name, tensor in tensors.items()}
+    digest = hashlib.sha256(json.dumps([notes, layout], sort_keys=True).encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

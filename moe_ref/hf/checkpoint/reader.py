@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moe_ref._tensors import FLOATS, INTEGERS
-from moe_ref.hf.weights import Source
+from moe_ref.hf.checkpoint.block_state import Source
 from moe_ref.presets.quantization import Settings, stated_block
 from moe_ref.weights import Quantized
 from moe_ref.weights.formats import E4M3, E8M0

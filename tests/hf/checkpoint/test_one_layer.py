@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moe_ref import MoEConfig, MoELayer, apply_experts, hf
-from moe_ref.hf.weights import Source
+from moe_ref.hf.checkpoint.block_state import Source
 from tests.tiny_models import FAMILIES, assert_near, blocks, randomise, tiny, tokens, transformers
 
 PREFIXES = {"mixtral": "block_sparse_moe", "granitemoe": "block_sparse_moe", "deepseek_v4": "ffn"}

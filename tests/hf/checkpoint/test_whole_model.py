@@ -7,12 +7,12 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tests.hf.test_packed import LAYOUTS
 
 from moe_ref import hf, record_routing
 from moe_ref.weights import quantize
 from moe_ref.weights.formats import E4M3, FORMATS
 from moe_ref.weights.parameter import PackedWeight, frozen
-from tests.hf.test_packed import LAYOUTS
 from tests.tiny_models import (
     CHECKPOINTING_RENAMED,
     COMMON,
@@ -215,7 +215,9 @@ def test_stacks_that_transformers_transposes_as_it_loads(tmp_path, monkeypatch):
         found = hf.load_model(tmp_path, format).get_submodule(name)
         assert len(packed_in(found)) == 2
         assert_all_near(found.state_dict(), expected.get_submodule(name).state_dict(), 0)
-    monkeypatch.setattr(hf.loading, "convert_tensors", lambda *_: torch.zeros(1).to(E4M3))
+    monkeypatch.setattr(
+        hf.checkpoint.whole_model, "convert_tensors", lambda *_: torch.zeros(1).to(E4M3)
+    )
     with pytest.raises(ValueError, match="transformers rearranges it"):
         hf.load_model(tmp_path)
 

@@ -9,18 +9,9 @@ from typing import Any
 import torch
 
 from moe_ref._checks import check_choice, check_type
-from moe_ref._files import read_json
-from moe_ref._hub import in_folder
+from moe_ref._io import in_folder, read_json
 from moe_ref.config import MoEConfig
-from moe_ref.hf.packed import (
-    ACTIVATION_SCALES,
-    read_blocks,
-    read_matrices,
-    read_weight,
-    weight_keys,
-)
-from moe_ref.hf.shards import find_shards, open_shards
-from moe_ref.hf.weights import (
+from moe_ref.hf.checkpoint.block_state import (
     EXPERT_KEYS,
     PER_EXPERT,
     ROUTER_KEYS,
@@ -31,6 +22,14 @@ from moe_ref.hf.weights import (
     matrices_of,
     read_block,
 )
+from moe_ref.hf.checkpoint.reader import (
+    ACTIVATION_SCALES,
+    read_blocks,
+    read_matrices,
+    read_weight,
+    weight_keys,
+)
+from moe_ref.hf.checkpoint.shards import find_shards, open_shards
 from moe_ref.layer import MoELayer
 from moe_ref.presets.families import FAMILIES, family_config
 from moe_ref.presets.keys import text_model_keys

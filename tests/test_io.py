@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from moe_ref._files import write_whole
+from moe_ref._io import write_whole
 
 
 def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
@@ -13,7 +13,7 @@ def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
     for each in (path, *others):
         each.write_bytes(b"old")
     code = (
-        "import os, sys; from moe_ref._files import write_whole;"
+        "import os, sys; from moe_ref._io import write_whole;"
         "os.fsync = lambda _: os._exit(9); write_whole(sys.argv[1], b'lost')"
     )
     killed = subprocess.run([sys.executable, "-c", code, path], cwd=Path(__file__).parents[1])

@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_ref._checks import check_type
-from moe_ref._files import read_json
-from moe_ref._hub import Locate
-from moe_ref._stored import open_safetensors
+from moe_ref._io import Locate, open_safetensors, read_json
 
 _MAX_INDEX_BYTES = 256 * 2**20
 

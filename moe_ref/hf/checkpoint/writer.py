@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from moe_ref._extras import import_extra
-from moe_ref.hf.packed import scales_for
-from moe_ref.hf.weights import PER_EXPERT, matrices_of
+from moe_ref._io import import_extra
+from moe_ref.hf.checkpoint.block_state import PER_EXPERT, matrices_of
+from moe_ref.hf.checkpoint.reader import scales_for
 from moe_ref.weights import Quantized
 from moe_ref.weights.parameter import PackedWeight, unwrap
 
