@@ -1,5 +1,6 @@
 """Keeping the experts of a transformers model evenly used while it is fine-tuned."""
 
+import functools
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,7 +19,8 @@ from moe_ref.control.patching import recomputing, uncompiled
 from moe_ref.control.tracking import Tracker
 from moe_ref.hf.biases import SelectionBiases
 from moe_ref.layer import MoELayer
-from moe_ref.routing import balance_loss, count_load, sequence_balance_loss, z_loss
+from moe_ref.routing import count_load
+from moe_ref.routing.losses import auxiliary_loss
 
 
 class _Scored(NamedTuple):
@@ -165,26 +167,23 @@ def has_losses(config: BalanceConfig) -> bool:
 
 def _loss_of(run: _Scored, config: BalanceConfig) -> Tensor:
     where, logits_TE, ids_TK, load, score = run
-    real_T = where.real.flatten().to(logits_TE.device, non_blocking=True)
-    loss = (
-        config.z_loss * z_loss(logits_TE, token_mask=real_T) if config.z_loss else torch.zeros(())
+    return auxiliary_loss(
+        config,
+        logits_TE,
+        ids_TK,
+        load,
+        score=score,
+        token_mask=where.real.flatten().to(logits_TE.device, non_blocking=True),
+        by_sequence=functools.partial(_by_document, where),
     )
-    logits_TE = logits_TE[:, : len(load)]  # identity experts cost nothing, and are not balanced
-    if config.aux_loss:
-        loss = loss + config.aux_loss * balance_loss(
-            logits_TE, load, score=score, token_mask=real_T
-        )
-    if config.seq_aux_loss and where.real.any():
-        rows_NS = _rows_by_document(where).to(logits_TE.device, non_blocking=True)
-        loss = loss + config.seq_aux_loss * sequence_balance_loss(
-            logits_TE[rows_NS], ids_TK[rows_NS], score=score, token_mask=rows_NS >= 0
-        )
-    return loss
 
 
-def _rows_by_document(where: BatchSlice) -> Tensor:
-    """The rows of each document, however they are padded or packed, filled up with -1."""
+def _by_document(where: BatchSlice, values: Tensor) -> Tensor:
+    """``[T, ...]`` as ``[documents, S, ...]``, however the documents were padded or packed."""
     rows = where.real.flatten().nonzero()[:, 0]
     starts = where.batch.document_starts()[:, where.columns] | (where.real.cumsum(dim=1) == 1)
     cuts = starts.flatten()[rows].nonzero()[1:, 0]
-    return pad_sequence(list(rows.tensor_split(cuts)), batch_first=True, padding_value=-1)
+    rows_NS = pad_sequence(list(rows.tensor_split(cuts)), batch_first=True, padding_value=-1)
+    # Row -1 is an added row of zeros. In the token mask it reads as padding.
+    padded = torch.cat([values, values.new_zeros(1, *values.shape[1:])])
+    return padded[rows_NS.to(values.device, non_blocking=True)]

@@ -15,7 +15,7 @@ from moe_ref.control.layers import RoutedLayer
 from moe_ref.control.patching import by_name
 from moe_ref.hf.interface import is_sharded
 from moe_ref.hf.routed import BIAS_NAMES
-from moe_ref.routing.load import towards_even
+from moe_ref.routing.load import update_selection_bias
 
 _PEFTS_OWN = re.compile(r"\.(modules_to_save|original_module)\.")  # a router that it saves whole
 
@@ -34,12 +34,10 @@ class SelectionBiases:
 
     @torch.no_grad()
     def update(self, loads: dict[str, Tensor], rate: float) -> None:
-        """The rule of :meth:`moe_ref.MoELayer.update_bias`."""
         for layer in self.layers:
-            way = towards_even(loads[layer.name])
             for bias in layer.selection_biases():
                 value = whole(bias).clone()
-                value[..., : len(way)] += rate * way.to(value)  # not identity experts
+                update_selection_bias(value, loads[layer.name], rate)
                 assign(bias, value)
 
     def values(self) -> dict[str, list[Any]]:

@@ -5,7 +5,6 @@ a gradient checkpoint keeps for its second run, and is taken out at the attentio
 """
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,9 +12,8 @@ from torch import Tensor, nn
 from moe_ref._compat import has_forward_hooks
 from moe_ref.control.patching import by_name
 from moe_ref.layer import MoELayer, MoEOutput
-from moe_ref.layer.losses import auxiliary_loss
-from moe_ref.layer.tokens import Tokens
 from moe_ref.routing import count_load
+from moe_ref.routing.losses import auxiliary_loss
 
 _KEYWORD = "moe_ref_attention_mask"
 
@@ -48,7 +46,15 @@ def without_padding(mask: Tensor, layer: MoELayer, args: Any, out: MoEOutput) ->
     """A forward hook. Padding keeps its output, as transformers may take a loss from it."""
     x, empty = args[0], layer.config.num_experts
     real_T = (mask[:, -x.shape[1] :] != 0).flatten().to(x.device)
-    real = replace(out.routing, expert_ids=out.routing.expert_ids.where(real_T[:, None], empty))
-    load = count_load(real.expert_ids, empty)
-    loss = auxiliary_loss(real, load, Tokens(x, None, real_T, None, x.shape), layer.config)
+    ids_TK = out.routing.expert_ids.where(real_T[:, None], empty)
+    load = count_load(ids_TK, empty)
+    loss = auxiliary_loss(
+        layer.config.balance,
+        out.routing.logits,
+        ids_TK,
+        load,
+        score=layer.config.router.score,
+        token_mask=real_T,
+        by_sequence=lambda rows: rows.unflatten(0, x.shape[:2]),
+    )
     return out._replace(load=load, aux_loss=loss)

@@ -15,12 +15,12 @@ from moe_ref.backends.exact import check_exact
 from moe_ref.config import Exact, MoEConfig
 from moe_ref.layer.exact import ExactExperts, ExactRouter, ExactSharedExpert
 from moe_ref.layer.experts import Experts, SharedExpert, experts_inside
-from moe_ref.layer.losses import auxiliary_loss
 from moe_ref.layer.router import Router
 from moe_ref.layer.tokens import Tokens, hold_to_contract
 from moe_ref.layer.transport import Local, Transport, as_written
 from moe_ref.routing import Routing
-from moe_ref.routing.load import count_slots, towards_even
+from moe_ref.routing.load import count_slots, update_selection_bias
+from moe_ref.routing.losses import auxiliary_loss
 
 
 class MoEOutput(NamedTuple):
@@ -130,7 +130,15 @@ class MoELayer(nn.Module):
 
         y_TD = self._as_set_up(mix)(tokens.x_TD, routing.kept_ids, routing.weights)
         load = count_slots(routing.expert_ids, config.num_experts)
-        loss = auxiliary_loss(routing, load, tokens, config)
+        loss = auxiliary_loss(
+            config.balance,
+            routing.logits,
+            routing.expert_ids,
+            load,
+            score=config.router.score,
+            token_mask=tokens.mask_T,
+            by_sequence=tokens.by_sequence,
+        )
         return MoEOutput(tokens.restore(y_TD), loss, routing, load)
 
     def _as_set_up(self, mix: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -151,7 +159,7 @@ class MoELayer(nn.Module):
         found = (getattr(each, "selection_bias", None) for each in self.router.modules())
         if (bias := next((each for each in found if isinstance(each, Tensor)), None)) is not None:
             load = self._transport.pool(load.to(bias.device))
-            bias += self.config.balance.bias_rate * towards_even(load).to(bias)
+            update_selection_bias(bias, load, self.config.balance.bias_rate)
         elif self.config.router.selection_bias:
             raise ValueError(
                 "update_bias needs layer.router.selection_bias, a tensor [E], since the config "

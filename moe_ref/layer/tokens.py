@@ -1,5 +1,6 @@
 """A call's inputs, checked and flattened, and what a router owes them."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -56,6 +57,10 @@ class Tokens(NamedTuple):
     def without_padding(self, y_TD: Tensor) -> Tensor:
         """Zeros for padding, by selecting: its gradient may hold NaN."""
         return y_TD if self.mask_T is None else y_TD.where(self.mask_T[:, None], 0)
+
+    def by_sequence(self, rows: Tensor) -> Tensor:
+        """``[T, ...]`` as ``[B, S, ...]``. An input of shape ``[T, D]`` is one sequence."""
+        return rows.unflatten(0, (math.prod(self.shape[:-2]), self.shape[-2]))
 
     def restore(self, y_TD: Tensor) -> Tensor:
         return y_TD if len(self.shape) == 2 else as_result(y_TD, self.shape)

@@ -31,9 +31,14 @@ def count_load(expert_ids: Tensor, num_experts: int) -> Tensor:
     return count_slots(empty_if_out_of_range(expert_ids, num_experts), num_experts)
 
 
-def towards_even(load: Tensor) -> Tensor:
-    """``sign(mean - load)``, the way to move each selection bias. In integers, so even means 0."""
-    return (load.sum() - load.long() * len(load)).sign()
+def update_selection_bias(bias: Tensor, load: Tensor, rate: float) -> None:
+    """``bias += rate * sign(mean - load)``, in place.
+
+    The sign is computed in integers, so that an even load moves nothing. Entries of ``bias``
+    beyond the E experts of ``load`` belong to identity experts, and stay as they are.
+    """
+    direction = (load.sum() - load.long() * len(load)).sign()
+    bias[..., : len(load)] += rate * direction.to(bias)
 
 
 def count_slots(expert_ids: Tensor, num_experts: int) -> Tensor:

@@ -1,11 +1,13 @@
-"""The router's auxiliary losses, without their coefficients."""
+"""The router's auxiliary losses, and their weighted sum."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from moe_ref._checks import check_choice
 from moe_ref._tensors import FLOATS, INTEGERS, at_least_fp32, check_tensor
-from moe_ref.config import _SCORES
+from moe_ref.config import _SCORES, BalanceConfig
 from moe_ref.routing.load import count_load
 from moe_ref.routing.scoring import log_scores
 
@@ -51,6 +53,39 @@ def z_loss(logits: Tensor, *, token_mask: Tensor | None = None) -> Tensor:
     real_T = _real_tokens(logits, token_mask)
     z_T = at_least_fp32(logits).where(real_T[:, None], 0).logsumexp(dim=-1)
     return z_T.square().where(real_T, 0).sum() / real_T.sum().clamp(min=1)
+
+
+def auxiliary_loss(
+    config: BalanceConfig,
+    logits_TE: Tensor,
+    expert_ids_TK: Tensor,
+    load: Tensor,
+    *,
+    score: str,
+    token_mask: Tensor | None,
+    by_sequence: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """The three losses above for one call of a layer, weighted by ``config`` and added up.
+
+    ``by_sequence`` arranges a ``[T, ...]`` tensor as ``[B, S, ...]``. Logits beyond the E experts
+    of ``load`` belong to identity experts, which cost nothing and so are not balanced.
+    """
+    loss = logits_TE.new_zeros(())
+    balanced_TE = logits_TE if logits_TE.shape[1] == len(load) else logits_TE[:, : len(load)]
+    if config.aux_loss:
+        loss = loss + config.aux_loss * balance_loss(
+            balanced_TE, load, score=score, token_mask=token_mask
+        )
+    if config.seq_aux_loss:
+        loss = loss + config.seq_aux_loss * sequence_balance_loss(
+            by_sequence(balanced_TE),
+            by_sequence(expert_ids_TK),
+            score=score,
+            token_mask=None if token_mask is None else by_sequence(token_mask),
+        )
+    if config.z_loss:
+        loss = loss + config.z_loss * z_loss(logits_TE, token_mask=token_mask)
+    return loss
 
 
 def _imbalance(logits: Tensor, load: Tensor, score: str, real: Tensor) -> Tensor:
