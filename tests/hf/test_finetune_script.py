@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from tests.hf.test_load_model import rounded
 
+from tests.hf.checkpoint.test_whole_model import rounded
 from tests.tiny_models import assert_all_near, gradients, tiny, tokens, transformers
 
 peft = pytest.importorskip("peft")

@@ -7,12 +7,12 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tests.hf.test_packed import LAYOUTS
 
 from moe_ref import hf, record_routing
 from moe_ref.weights import quantize
 from moe_ref.weights.formats import E4M3, FORMATS
 from moe_ref.weights.parameter import PackedWeight, frozen
+from tests.hf.checkpoint.test_reader import LAYOUTS
 from tests.tiny_models import (
     CHECKPOINTING_RENAMED,
     COMMON,
