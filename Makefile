@@ -38,7 +38,7 @@ test-site: html ## Check every page of the guide in Chromium, with no network
 test-install: html ## Install the package outside the checkout, and use it there
 	$(CHECK) checks/test_install.py
 
-test-released: $(SETUP) ## Run the examples of the first release against this package
+test-released: $(SETUP) ## Run the latest release's scripts and reference examples against this package
 	$(CHECK) -n $(JOBS) checks/test_released.py
 
 test-variations: $(SETUP) ## Run the chapters and the tests that train under other seeds and CPU kernels

@@ -5,10 +5,18 @@ import code
 import dataclasses
 import doctest
 import inspect
+import os
 import re
+import socket
+import subprocess
+import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
+import matplotlib.pyplot as plt
+import pytest
+import torch
 from sphinx.ext.napoleon import Config, GoogleDocstring
 
 PAGES = sorted((Path(__file__).parents[1] / "docs/api").glob("*.md"))
@@ -16,11 +24,12 @@ DIRECTIVE = re.compile(
     r"^\.\. auto(?:function|class|method|exception|module):: (\S+)\n((?: .*\n|\n)*)", re.M
 )
 SHAPE = re.compile(r"``\[|shape|scalar")
+READ_AT_START_UP = re.compile("jax_num_cpu_devices|TRITON_INTERPRET")
 
 
-def bodies():
+def bodies(pages=PAGES):
     """The full name of each entry, and what its page adds to the docstring."""
-    found = DIRECTIVE.findall("".join(page.read_text(encoding="utf-8") for page in PAGES))
+    found = DIRECTIVE.findall("".join(page.read_text(encoding="utf-8") for page in pages))
     return {name: textwrap.dedent(body) for name, body in found}
 
 
@@ -121,3 +130,40 @@ def can_be_pasted(text):
     console.showsyntaxerror = lambda *_, **__: errors.append(True)
     unfinished = [console.push(line) for line in re.findall(r"^(?:>>>|\.\.\.) ?(.*)", text, re.M)]
     return not errors and not unfinished[-1]
+
+
+def run_example(text, *options):
+    """Run an example with no names, files, seed or network, and return what went wrong.
+
+    ``options`` are the names of doctest's option flags.
+    """
+    if not can_be_pasted(text) or "+SKIP" in text:
+        return "end each indented block with a line of `...`, and skip nothing"
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(socket, "getaddrinfo", _no_network)
+        patch.delenv("SEED_SHIFT", raising=False)  # an example prints what its own seed gives
+        run = _run_in_new_process if READ_AT_START_UP.search(text) else _run_in_this_process
+        return run(text, options)
+
+
+def _no_network(host, *_, **__):
+    raise OSError(f"an example needs no network, and this one asked for {host}")
+
+
+def _run_in_new_process(text, options):
+    Path("example.txt").write_text(text, encoding="utf-8")
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", "doctest", *(f"-o{name}" for name in options), "example.txt"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    return done.stdout + done.stderr if done.returncode else ""
+
+
+def _run_in_this_process(text, options):
+    report, flags = [], sum(getattr(doctest, name) for name in options)
+    example = doctest.DocTestParser().get_doctest(text, {"__name__": "__main__"}, "", None, 0)
+    torch.manual_seed(271828)  # not the 0 of other tests, which an example could lean on
+    with plt.rc_context():
+        doctest.DocTestRunner(verbose=False, optionflags=flags).run(example, out=report.append)
+    plt.close("all")
+    return "".join(report)

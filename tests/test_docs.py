@@ -23,7 +23,7 @@ from tests.reference import DIRECTIVE
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
-PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MARKDOWN = MarkdownIt().use(colon_fence_plugin).use(front_matter_plugin)
 MARKDOWN.use(deflist_plugin).use(dollarmath_plugin)
 
@@ -84,7 +84,7 @@ def is_tested_source(target, page):
     path = (
         ROOT / "docs" / target[1:] if target.startswith("/") else page.parent / target
     ).resolve()
-    return any(path in ROOT.glob(pattern) for pattern in TESTED_SOURCE)
+    return path in PAGES or any(path in ROOT.glob(pattern) for pattern in TESTED_SOURCE)
 
 
 def looks_like_python(body):

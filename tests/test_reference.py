@@ -1,24 +1,15 @@
 """Each entry of the reference answers, and its example runs when pasted."""
 
-import doctest
-import os
 import pkgutil
-import re
-import socket
-import subprocess
-import sys
 
-import matplotlib.pyplot as plt
 import pytest
-import torch
 from torch import Tensor
 
 from moe_ref._checks import check_int
-from tests.reference import bodies, can_be_pasted, faults
+from tests.reference import bodies, faults, run_example
 
 ENTRIES = bodies()
 EXAMPLES = {name: body for name, body in ENTRIES.items() if ">>>" in body}
-READ_AT_START_UP = re.compile("jax_num_cpu_devices|TRITON_INTERPRET")
 
 
 @pytest.mark.parametrize("name", ENTRIES)
@@ -27,39 +18,9 @@ def test_the_entry_answers(name):
     assert not found, "\n".join(found)
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    """Runs an example with no names, files, seed or network, and returns what went wrong."""
-
-    def no_network(host, *_, **__):
-        raise OSError(f"an example needs no network, and this one asked for {host}")
-
-    def run_example(text):
-        if not can_be_pasted(text) or "+SKIP" in text:
-            return "end each indented block with a line of `...`, and skip nothing"
-        if READ_AT_START_UP.search(text):
-            (tmp_path / "example.txt").write_text(text, encoding="utf-8")
-            env = os.environ | {"JAX_PLATFORMS": "cpu", "TRITON_INTERPRET": "0"}
-            command = [sys.executable, "-m", "doctest", "example.txt"]
-            done = subprocess.run(command, env=env, capture_output=True, text=True)
-            return done.stdout + done.stderr if done.returncode else ""
-        report = []
-        example = doctest.DocTestParser().get_doctest(text, {"__name__": "__main__"}, "", None, 0)
-        doctest.DocTestRunner(verbose=False).run(example, out=report.append)
-        return "".join(report)
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(socket, "getaddrinfo", no_network)
-    monkeypatch.delenv("SEED_SHIFT", raising=False)  # an example prints what its own seed gives
-    torch.manual_seed(271828)  # not the 0 of other tests, which an example could lean on
-    with plt.rc_context():
-        yield run_example
-    plt.close("all")
-
-
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_the_example_runs_when_pasted(name, run):
-    if report := run(EXAMPLES[name]):
+def test_the_example_runs_when_pasted(name):
+    if report := run_example(EXAMPLES[name]):
         pytest.fail(report, pytrace=False)
 
 
@@ -80,8 +41,8 @@ def test_the_example_runs_when_pasted(name, run):
         ),
     ],
 )
-def test_an_example_that_a_reader_could_not_run_is_found(text, report, run):
-    assert report in run(text)
+def test_an_example_that_a_reader_could_not_run_is_found(text, report):
+    assert report in run_example(text)
 
 
 def repeat(x: Tensor, times: int) -> Tensor:
