@@ -20,7 +20,7 @@ import transformers
 
 from examples.pytorch import finetune
 from moe_ref import BalanceConfig, cli, hf
-from moe_ref.presets.models import MODELS
+from moe_ref.presets import MODEL_CONFIGS
 from moe_ref.weights import quantize
 from moe_ref.weights.parameter import frozen
 
@@ -117,7 +117,9 @@ def run(small=False):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         for name, format in FORMATS.items():
             torch.manual_seed(0)
-            config = transformers.AutoConfig.for_model(**MODELS[name] | (TOY if small else {}))
+            config = transformers.AutoConfig.for_model(
+                **MODEL_CONFIGS[name] | (TOY if small else {})
+            )
             cases[name] = measure(config, format, length, steps, folder)
             print(name, cases[name], flush=True)
             gc.collect()

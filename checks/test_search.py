@@ -58,8 +58,9 @@ QUERIES = [
         "Watchdog",
     ),
     (  # no page shows this one; it is found in the package's source
-        "ValueError: quantize must be 'mxfp4' or None, as model.layers.0.mlp.experts.down_proj is "
-        "stored so and would be rounded twice, got 'int4'",
+        "ValueError: quantize must be 'mxfp4' or None, because "
+        "model.layers.0.mlp.experts.down_proj is stored in that format and would be rounded "
+        "twice, got 'int4'",
         "api/hf.html",
         "quantize must be",
     ),

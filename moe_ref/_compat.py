@@ -117,7 +117,7 @@ def select_experts_implementation(experts: Any, name: str) -> None:
 
 
 def _conversions(model: Any) -> tuple[list[Any], list[Any]]:
-    """How transformers gets from a checkpoint's keys to a model's: renamings, then converters."""
+    """transformers' rules for loading this model: key renamings, and tensor converters."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter
 
@@ -127,20 +127,20 @@ def _conversions(model: Any) -> tuple[list[Any], list[Any]]:
 
 
 def key_renamer(model: Any) -> Callable[[str], str]:
-    """From a key in a checkpoint to the model's tensor that transformers would load it into."""
+    """Return a function from a checkpoint's key to the name that transformers loads it under."""
     from transformers.core_model_loading import rename_source_key
 
-    how, own = _conversions(model), model.state_dict()
+    rules, model_keys = _conversions(model), model.state_dict()
 
     def rename(key: str) -> str:
-        renamed = rename_source_key(key, *how, model.base_model_prefix, own)[0]
-        return key if renamed not in own and key in own else renamed
+        renamed = rename_source_key(key, *rules, model.base_model_prefix, model_keys)[0]
+        return key if renamed not in model_keys and key in model_keys else renamed
 
     return rename
 
 
 def convert_tensors(model: Any, name: str, stored: dict[str, Tensor]) -> Tensor:
-    """The model's tensor ``name``, as transformers would make it of those ``stored`` for it."""
+    """Build the model's tensor ``name`` from its ``stored`` tensors, as transformers would."""
     from transformers.core_model_loading import rename_source_key
 
     (renamings, converters), converter = _conversions(model), None

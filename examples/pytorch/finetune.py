@@ -6,14 +6,13 @@ Stock PEFT loads the result: `PeftModel.from_pretrained(base_model, "adapter")`.
 no text, a tiny random model learns Python's manual, so that the script runs anywhere. For several
 GPUs, start it with torchrun.
 
-`--quantize nvfp4` fits a large model on one card: the experts are frozen in 4 bits, the rank is 4,
-and the loss is taken a few tokens at a time. For a quantised checkpoint, name its own format.
+`--quantize nvfp4` fits a large model on one GPU. The experts are frozen in 4 bits, the LoRA rank
+is 4, and the loss is computed a few tokens at a time. For a quantised checkpoint, name its format.
 """
 
 # Quick check: --steps 4 --length 32
 
 import argparse
-import codecs
 import pydoc_data.topics
 from pathlib import Path
 
@@ -33,10 +32,13 @@ FORMATS = ("nvfp4", "mxfp4", "int4", "fp8_block", "fp8_row")
 def parse_arguments(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", help="a hub name or a folder")
-    parser.add_argument("text", nargs="?", type=Path, help="in UTF-8 or UTF-16")
+    parser.add_argument("text", nargs="?", type=Path, help="the text file to train on")
+    parser.add_argument("--encoding", default="utf-8", help="the text's encoding (default: utf-8)")
     parser.add_argument("--out", type=Path, default=Path("adapter"))
     parser.add_argument("--adapt", nargs="+", choices=PARTS, default=PARTS[:2])
-    parser.add_argument("--rank", type=positive, help="16, or 4 with --quantize")
+    parser.add_argument(
+        "--rank", type=positive, help="LoRA's rank (default: 16, or 4 with --quantize)"
+    )
     parser.add_argument("--quantize", choices=FORMATS, help="the format of the frozen experts")
     parser.add_argument("--steps", type=positive, default=200)
     parser.add_argument("--batch", type=positive, default=4, help="sequences on a device at once")
@@ -44,9 +46,16 @@ def parse_arguments(argv=None):
     parser.add_argument("--length", type=positive, default=512, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, default=2e-4)
     parser.add_argument("--aux-loss", type=float, default=1e-3, help="the balance loss's weight")
-    parser.add_argument("--bias-rate", type=float, default=1e-3, help="if the model has biases")
+    parser.add_argument(
+        "--bias-rate",
+        type=float,
+        default=1e-3,
+        help="the update rate of the selection biases, if the model has them",
+    )
     parser.add_argument("--save-every", type=positive, default=100)
-    parser.add_argument("--resume", action="store_true", help="from the last checkpoint in --out")
+    parser.add_argument(
+        "--resume", action="store_true", help="continue from the last checkpoint in --out"
+    )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     args.rank = args.rank or (4 if args.quantize else 16)
@@ -63,22 +72,22 @@ def positive(text):
     return int(text)
 
 
-def read_text(path):
-    data = path.read_bytes()
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-    if "\0" in text or text.count("\ufffd") > data.count("\ufffd".encode()):
-        raise ValueError(f"{path} must be text in UTF-8, or in UTF-16 with a byte-order mark")
-    return text.replace("\r\n", "\n")
+def read_text(path, encoding):
+    advice = "name its encoding with --encoding, such as cp1252, utf-16 or utf-16-le"
+    try:
+        text = path.read_text(encoding)
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(f"{path} is not {encoding.upper()} text ({error}); {advice}") from None
+    if "\0" in text:  # UTF-16 can be valid UTF-8, but its spaces then come with a NUL
+        raise ValueError(f"{path} is not {encoding.upper()} text (it holds NUL bytes); {advice}")
+    return text.removeprefix("\ufeff")  # a byte-order mark
 
 
 def load_sequences(args):
     """The text in pieces of equal length. The last twentieth is held out."""
     if args.model:
-        text, tokenizer = (
-            read_text(args.text),
-            transformers.AutoTokenizer.from_pretrained(args.model),
-        )
+        text = read_text(args.text, args.encoding)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         tokens = tokenizer(text, verbose=False)["input_ids"]
     else:
         tokens = list("\n".join(pydoc_data.topics.topics.values()).encode())
@@ -88,10 +97,8 @@ def load_sequences(args):
             f"and --length {args.length}"
         )
     rows = torch.tensor(tokens[: count * args.length]).view(count, args.length)
-    samples, held_out = (
-        [{"input_ids": row, "labels": row} for row in rows],
-        min(count // 20 + 1, 64),
-    )
+    samples = [{"input_ids": row, "labels": row} for row in rows]
+    held_out = min(count // 20 + 1, 64)
     return samples[:-held_out], samples[-held_out:]
 
 
@@ -106,7 +113,7 @@ def load_model(args, dtype):
 
 
 def lora_config(model, parts, rank):
-    """Attention has linear modules. The experts and the router are bare parameters."""
+    """PEFT targets attention as modules, but the experts and the router as parameters."""
     modules, parameters = [], []
     for name, module in model.named_modules():
         if "attention" in parts and type(module).__name__.endswith("Attention"):
@@ -144,7 +151,7 @@ def chunk_the_loss(model, tokens=256):
     def loss(logits, labels, vocab_size, num_items_in_batch=None, **unused):
         hidden = held.pop()
         if not torch.allclose(logits_of(hidden[:, -1:]), logits, 1e-2, 1e-2, equal_nan=True):
-            raise ValueError(f"teach logits_of what {config.model_type} does to its logits")
+            raise ValueError(f"{config.model_type} transforms its logits; add that to logits_of")
         hidden, labels = hidden[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
         chunks = zip(hidden.split(tokens), labels.split(tokens), strict=True)
         total = sum(checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks)
@@ -203,7 +210,7 @@ def main():
     args = parse_arguments()
     transformers.set_seed(args.seed)
     bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
-    try:  # what can fail in a moment comes before the weights
+    try:  # the quick checks come first, because loading the weights may take minutes
         balance = BalanceConfig(aux_loss=args.aux_loss, bias_rate=args.bias_rate)
         train, held_out = load_sequences(args)
         last = checkpoint_to_resume(args)

@@ -3,7 +3,7 @@
     python gptq.py ibm-granite/granite-3.1-1b-a400m-instruct --routing bypass --layers 6
 
 With no model it takes a tiny random one, so that it runs anywhere. The weights are rounded to the
-4-bit grid but stay in floating point: packing them is a matter of the serving engine's format.
+4-bit grid but stay in floating point: the bit layout depends on the serving engine.
 GPTQ is from Frantar et al., 2022 (https://arxiv.org/abs/2210.17323).
 """
 
@@ -53,7 +53,7 @@ def gptq(weight, hessian, damping=0.01):
 
 
 def quantize_layer(layer):
-    """Use GPTQ where an expert saw enough rows, and plain rounding where it starved."""
+    """Use GPTQ where an expert saw enough rows, and plain rounding for a starved expert."""
     for projection, weights in layer.weights.items():
         for expert, weight in enumerate(weights):
             starved, hessian = expert in layer.starved, layer.hessians[projection][expert]

@@ -44,15 +44,15 @@ SETTINGS = {
     "steps": (400, 1, "optimiser steps"),
     "batch_size": (16, 1, "sequences in a step, over all microbatches and ranks"),
     "length": (128, 2, "bytes in a sequence"),
-    "learning_rate": (4e-3, 0, "at its peak"),
-    "seed": (0, 0, "of the weights, the batches and the sample"),
+    "learning_rate": (4e-3, 0, "the peak learning rate"),
+    "seed": (0, 0, "seeds the weights, the batches and the sample"),
     "hidden_size": (96, 2, "D, and also each expert's width"),
     "heads": (4, 1, "attention heads"),
-    "layers": (3, 1, "dense and hash layers included"),
+    "layers": (3, 1, "the number of layers, including dense and hash layers"),
     "dense_layers": (0, 0, "leading layers with a plain MLP"),
     "hash_layers": (1, 0, "MoE layers, from the first, that route by byte value"),
-    "experts": (8, 2, "E"),
-    "top_k": (2, 1, "K"),
+    "experts": (8, 2, "E, the number of experts in a layer"),
+    "top_k": (2, 1, "K, the number of experts that a token uses"),
     "aux_loss": (1e-3, 0, "coefficient of the balance loss within each sequence"),
     "bias_rate": (3e-3, 0, "how far a step moves the selection bias"),
     "mtp_weight": (0.0, 0, "above 0, add a multi-token-prediction layer with this loss weight"),
@@ -158,7 +158,7 @@ def reading(path):
 
 
 def check_writable(folder):
-    """Find out now, and not at the first save."""
+    """Fail now rather than at the first save, which may be hours away."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -263,13 +263,28 @@ def parse_arguments(argv):
     )
     add = parser.add_argument
     add("--text", type=os.path.abspath, help="a text file (default: Python's docs and source)")
-    add("--encoding", help="of that file (default: UTF-8, UTF-16 or UTF-32)")
+    add("--encoding", help="the encoding of that file, such as cp1252 (default: utf-8)")
     add("--out", type=Path, default=Path("runs/moe"), help="a folder (default: runs/moe)")
     add("--resume", action="store_true", help="continue the run in --out, with its settings")
-    add("--save-every", type=at_least(1, int), default=100, help="steps (default: 100)")
-    add("--sample-bytes", type=at_least(0, int), default=110, help="to generate (default: 110)")
+    add(
+        "--save-every",
+        type=at_least(1, int),
+        default=100,
+        help="steps between saves (default: 100)",
+    )
+    add(
+        "--sample-bytes",
+        type=at_least(0, int),
+        default=110,
+        help="bytes to generate (default: 110)",
+    )
     add("--microbatches", type=at_least(1, int), default=1, help="parts of each rank's batch")
-    add("--recompute", choices=["none", "moe", "full"], default="none", help="to save memory")
+    add(
+        "--recompute",
+        choices=["none", "moe", "full"],
+        default="none",
+        help="what backward computes again, to save memory",
+    )
     add("--backend", choices=["auto", "triton", "grouped_mm", "reference"], default="auto")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
     add("--expert-parallel", action="store_true", help="shard the experts over torchrun's ranks")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from rich.console import Console
 
 from moe_ref import __version__
-from moe_ref.presets.models import MODELS
+from moe_ref.presets import MODEL_CONFIGS
 from moe_ref.presets.quantization import BYTES_PER_WEIGHT
 
 __all__ = ["main"]
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.show(result, Console(markup=False, emoji=False, highlight=False))
     except KeyboardInterrupt:
         return 130
-    except Exception as error:  # other libraries' loaders raise every kind there is
+    except Exception as error:  # other libraries' loaders raise errors of any type
         if args.traceback:
             raise
         print(f"moe-ref: error: {_one_line(error)}", file=sys.stderr)
@@ -59,7 +59,7 @@ def _count(most: int) -> Callable[[str], int]:
 
 def _gib(text: str) -> float:
     if not 0 < float(text) < 2**20:
-        raise argparse.ArgumentTypeError(f"must be a card's memory in GiB, got {text}")
+        raise argparse.ArgumentTypeError(f"must be a GPU's memory in GiB, got {text}")
     return float(text)
 
 
@@ -72,9 +72,11 @@ def _parser() -> argparse.ArgumentParser:
         help="spread the experts over this many ranks (default: the most, up to 8, that divide E)",
     )
     common.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    common.add_argument("--traceback", action="store_true", help="show where a failure came from")
+    common.add_argument("--traceback", action="store_true", help="print the traceback of a failure")
 
-    parser = argparse.ArgumentParser(prog="moe-ref", description="Look into MoE models.")
+    parser = argparse.ArgumentParser(
+        prog="moe-ref", description="Inspect the routing of MoE models, and estimate their costs."
+    )
     parser.add_argument("--version", action="version", version=f"moe-ref {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="{inspect,plan}")
 
@@ -83,17 +85,20 @@ def _parser() -> argparse.ArgumentParser:
     inspect.set_defaults(module="inspection")
     add = inspect.add_argument
     add("model", metavar="MODEL", help="a hub name, or a folder with safetensors weights")
-    add("--text", required=True, metavar="FILE", help="UTF-8, UTF-16 or UTF-32 text")
-    add("--encoding", help="the text's encoding, if it is another")
+    add("--text", required=True, metavar="FILE", help="the text to run through the model")
+    add("--encoding", help="the text's encoding, such as cp1252 or utf-16 (default: utf-8)")
     add(
-        "--out", default="moe-report.html", metavar="FILE", help="the report (default: %(default)s)"
+        "--out",
+        default="moe-report.html",
+        metavar="FILE",
+        help="where to write the HTML report (default: %(default)s)",
     )
     add(
         "--max-tokens",
         type=_count(MAX_TOKENS),
         default=8192,
         metavar="N",
-        help=f"stop reading here (default: %(default)s; at most {MAX_TOKENS})",
+        help=f"read at most this many tokens (default: %(default)s; at most {MAX_TOKENS})",
     )
     add(
         "--window",
@@ -107,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype",
         choices=("auto", "bfloat16", "float16", "float32"),
         default="auto",
-        help="of the weights (default: the checkpoint's)",
+        help="the dtype of the weights (default: the checkpoint's)",
     )
 
     about = "print what a model's MoE layers cost, from its config.json alone"
@@ -117,29 +122,47 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "model",
         metavar="CONFIG_OR_MODEL",
-        help=f"a config.json, its folder, a hub name, or one of {', '.join(MODELS)}",
+        help=f"a config.json, its folder, a hub name, or one of {', '.join(MODEL_CONFIGS)}",
     )
     add(
         "--tokens",
         type=_count(2**30),
         default=4096,
         metavar="N",
-        help="on each rank, in one step (default: %(default)s)",
+        help="tokens on each rank in one step (default: %(default)s)",
     )
     add(
         "--dtype",
         choices=("float8", "bfloat16", "float16", "float32"),
         default="bfloat16",
-        help="of weights and activations (default: %(default)s)",
+        help="the dtype of weights and activations (default: %(default)s)",
     )
-    add("--training", action="store_true", help="count backward, gradients and Adam's state")
-    add("--quantize", choices=list(BYTES_PER_WEIGHT), help="of the experts (default: as stored)")
-    add("--lora", type=_count(2**12), metavar="RANK", help="estimate a LoRA run on one card")
-    add("--card", type=_gib, metavar="GIB", help="say whether that run fits (default rank: 4)")
+    add(
+        "--training",
+        action="store_true",
+        help="also count the backward pass, gradients and Adam's state",
+    )
+    add(
+        "--quantize",
+        choices=list(BYTES_PER_WEIGHT),
+        help="the quantised format of the routed experts (default: as they are stored)",
+    )
+    add(
+        "--lora",
+        type=_count(2**12),
+        metavar="RANK",
+        help="estimate the memory of LoRA fine-tuning on one GPU",
+    )
+    add(
+        "--card",
+        type=_gib,
+        metavar="GIB",
+        help="say whether LoRA fits on a GPU with this much memory (rank 4 without --lora)",
+    )
     add(
         "--length",
         type=_count(2**30),
         metavar="N",
-        help="tokens in each of that run's sequences (default: all of --tokens)",
+        help="the sequence length for the LoRA estimate (default: all of --tokens)",
     )
     return parser

@@ -2,11 +2,14 @@
 
 import argparse
 import itertools
+import json
 import math
 import os
+import re
 import sys
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,39 +20,43 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from torch import Tensor
 
-from moe_ref._io import import_extra, stream_text, write_whole
+from moe_ref._io import import_extra, stream_text, write_atomically
 from moe_ref.cli.common import choose_ranks, printable
 from moe_ref.cli.report import findings, render
-from moe_ref.cli.text import load_tokenizer, start_tokens, stream_tokens
 from moe_ref.control.calibration import default_min_rows
 from moe_ref.control.layers import LayerRun, RoutedLayer, find_layers
 from moe_ref.hf import use_backend
-from moe_ref.hf.checkpoint.whole_model import Loader
+from moe_ref.hf.checkpoint.whole_model import ModelLoader
 from moe_ref.routing import count_load, load_stats
 
-SHOWN_TOKENS = 8192  # the report colours this many; the counts cover all
-HOT = 2  # times an even share
-FAIR_SAMPLE = 30  # tokens in an even share; chance then moves a count by under a fifth
+SHOWN_TOKENS = 8192  # the report colours this many tokens, but the counts cover all of them
+HOT = 2  # an expert is hot if it gets this many times an even share of the tokens
+ENOUGH_PER_EXPERT = 30  # with this many tokens an expert, chance moves a count by under a fifth
+_SEGMENT = 2**14  # how many characters the tokenizer gets at a time
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    # What can fail in a moment comes first; the weights may take minutes.
+    # The quick checks come first, because loading the weights may take minutes.
     report, device = _report_path(args), _device(args.device)
-    pieces = stream_text(args.text, args.encoding, "name its encoding, as in --encoding cp1252")
+    pieces = stream_text(args.text, args.encoding)
     if not (start := next(pieces, "")):
         raise ValueError(f"{args.text} must hold some text, got an empty file")
     logging = import_extra("transformers").logging
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-    loader = Loader(args.model)
-    ranks = choose_ranks(args.ep, {layer.num_experts for layer in find_layers(loader.skeleton())})
-    tokenizer = load_tokenizer(loader.name, loader.config)
-    ids, words, truncated = _take(stream_tokens(itertools.chain([start], pieces), tokenizer), args)
+    loader = ModelLoader(args.model)
+    ranks = choose_ranks(
+        args.ep, {layer.num_experts for layer in find_layers(loader.empty_model())}
+    )
+    tokenizer = _load_tokenizer(loader.name, loader.config)
+    ids, words, truncated = _first_tokens(
+        _stream_tokens(itertools.chain([start], pieces), tokenizer), args
+    )
 
     dtype = None if args.dtype == "auto" else getattr(torch, args.dtype)
-    model = use_backend(loader.model(None, dtype, device))
-    loads, choices = _count(model, ids, start_tokens(tokenizer), args.window)
+    model = use_backend(loader.load(None, dtype, device))
+    loads, choices = _route(model, ids, _start_tokens(tokenizer), args.window)
     even_share = min(ids_TK.shape[1] / len(loads[name]) for name, ids_TK in choices.items())
     min_rows = default_min_rows(len(ids))
     result = {
@@ -58,7 +65,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "text": args.text,
         "tokens": len(ids),
         "truncated": truncated,
-        "tokens_to_judge": math.ceil(FAIR_SAMPLE / even_share),
+        "tokens_to_judge": math.ceil(ENOUGH_PER_EXPERT / even_share),
         "ep": ranks,
         "hot_from": HOT,
         "starved_below": min_rows,
@@ -66,7 +73,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         "layers": [_summary(name, load, ranks, min_rows) for name, load in loads.items()],
     }
     page = render(result, words, [ids_TK.tolist() for ids_TK in choices.values()])
-    write_whole(report, page.encode("utf-8", errors="replace"))
+    write_atomically(report, page.encode("utf-8", errors="replace"))
     return result
 
 
@@ -91,10 +98,70 @@ def _device(name: str | None) -> torch.device:
         raise ValueError(f"--device must be one that PyTorch has, got {name}: {error}") from error
 
 
-def _take(
+def _load_tokenizer(model: str, config: Any) -> Any:
+    auto = import_extra("transformers").AutoTokenizer
+    try:
+        tokenizer = auto.from_pretrained(model, config=config, trust_remote_code=False)
+    except Exception as error:
+        _check_tokenizer_files(Path(model), error)
+        raise ValueError(f"the tokenizer of {model} cannot be read: {error}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers invented it
+        raise ValueError(f"{model} must hold a tokenizer, got one with no vocabulary")
+    return tokenizer
+
+
+def _check_tokenizer_files(folder: Path, cause: Exception) -> None:
+    """Name the file that is not valid JSON, which transformers' own error does not do."""
+    for pattern in ("tokenizer*.json", "*tokens*.json", "vocab.json"):
+        for path in folder.glob(pattern):
+            try:
+                json.loads(path.read_text(encoding="utf-8"))
+            except ValueError as error:
+                raise ValueError(
+                    f"{path} must be JSON, saved as UTF-8 with no byte-order mark: {error}"
+                ) from cause
+
+
+def _stream_tokens(pieces: Iterable[str], tokenizer: Any) -> Iterator[tuple[int, str]]:
+    """Yield each token's id, with the characters that it stands for."""
+    for segment in _segments(pieces):
+        text = unicodedata.normalize("NFC", segment)  # an accent may be saved apart from its letter
+        encoded = tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast
+        )
+        if not tokenizer.is_fast:
+            yield from ((token, tokenizer.decode([token])) for token in encoded["input_ids"])
+            continue
+        shown = 0  # if several tokens share one character, the first of them shows it
+        for token, (_, stop) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
+            yield token, text[shown:stop]
+            shown = max(shown, stop)
+
+
+def _start_tokens(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before every text, such as a beginning-of-sequence token."""
+    marked, bare = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (True, False))
+    return marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
+
+
+def _segments(pieces: Iterable[str]) -> Iterator[str]:
+    """Cut the text before spaces, at places that do not depend on the sizes of ``pieces``."""
+    buffer = ""
+    for piece in pieces:
+        buffer += piece
+        while len(buffer) > _SEGMENT:
+            gaps = [gap.start() for gap in re.finditer(r"(?<=\S)\s", buffer[:_SEGMENT])]
+            cut = gaps[-1] if gaps else _SEGMENT
+            yield buffer[:cut]
+            buffer = buffer[cut:]
+    if buffer:
+        yield buffer
+
+
+def _first_tokens(
     tokens: Iterator[tuple[int, str]], args: argparse.Namespace
 ) -> tuple[Tensor, list[str], bool]:
-    """Read up to the limit. Return the ids, the first tokens' text, and whether more follows."""
+    """Return up to ``--max-tokens`` ids, the text of those shown, and whether more follow."""
     ids: list[int] = []
     words: list[str] = []
     for token, word in itertools.islice(tokens, args.max_tokens):
@@ -107,10 +174,10 @@ def _take(
 
 
 @torch.inference_mode()
-def _count(
+def _route(
     model: Any, ids: Tensor, start: list[int], window: int
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Each layer's load, and the ``[T, K]`` experts of the first tokens, heaviest first."""
+    """Return each layer's load, and the ``[T, K]`` experts of the shown tokens, heaviest first."""
     if (highest := int(ids.max())) >= (rows := len(model.get_input_embeddings().weight)):
         raise ValueError(f"the tokenizer must fit the model's {rows} tokens, got the id {highest}")
     loads: dict[str, Tensor] = {}

@@ -1,6 +1,7 @@
-"""``moe-ref plan``: the cost model, from a config."""
+"""``moe-ref plan``: a model's parameters, FLOPs, memory and traffic, from its config alone."""
 
 import argparse
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,31 +10,36 @@ from rich.console import Console
 from rich.table import Table
 
 from moe_ref import cost
-from moe_ref._io import open_model
+from moe_ref._io import find_model, read_json
 from moe_ref.cli.common import choose_ranks, printable
-from moe_ref.cli.one_card import lora_run
 from moe_ref.config import Activation
-from moe_ref.presets.models import MODELS
+from moe_ref.presets import MODEL_CONFIGS
+from moe_ref.presets.families import read_count, text_model_keys
 from moe_ref.presets.outline import Outline, outline
 from moe_ref.presets.quantization import (
     BYTES_PER_WEIGHT,
-    Settings,
-    read_settings,
+    QuantizationConfig,
+    read_quantization,
     stated_block,
     stated_format,
 )
 
 _BYTES = {"float8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 _ADAM_BYTES = 12  # the cost model's default
-_RANK = 4
+_DEFAULT_LORA_RANK = 4
+_ADAPTER_BYTES = 16  # an fp32 value, its gradient and Adam's two moments
+_LOSS_TOKENS = 256  # how many tokens' logits finetune.py holds at once
+_RESERVE = 2**30  # for CUDA's context and the allocator's fragmentation
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    if args.model in MODELS and not Path(args.model).exists():
-        values, settings = MODELS[args.model], {}
+    if args.model in MODEL_CONFIGS and not Path(args.model).exists():
+        values, settings = MODEL_CONFIGS[args.model], {}
     else:
-        values, locate = open_model(args.model)
-        settings = read_settings(values, locate)
+        path = find_model(args.model)
+        path = path / "config.json" if path.is_dir() else path
+        values = read_json(path)
+        settings = read_quantization(values, path.parent)
     model = outline(values)
     config, layers = model.config, model.moe_layers
     ranks = choose_ranks(args.ep, {config.num_experts})
@@ -67,18 +73,20 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     }
     if plan["latent_size"]:
         _add_full_width_parts(plan, model)
-    _count_as_stored(plan, model, settings, args)
+    _count_quantized_experts(plan, model, settings, args)
     if args.lora or args.card:
-        rank, each = args.lora or _RANK, plan["bytes_per_expert_weight"]
+        rank, each = args.lora or _DEFAULT_LORA_RANK, plan["bytes_per_expert_weight"]
         tokens = {"tokens": args.tokens, "length": min(args.length or args.tokens, args.tokens)}
-        plan["lora"] = lora_run(values, model, each, _BYTES[args.dtype], rank, args.card, **tokens)
+        plan["lora"] = _lora_memory(
+            values, model, each, _BYTES[args.dtype], rank, args.card, **tokens
+        )
     return plan
 
 
-def _count_as_stored(
-    plan: dict[str, Any], model: Outline, settings: Settings, args: argparse.Namespace
+def _count_quantized_experts(
+    plan: dict[str, Any], model: Outline, settings: QuantizationConfig, args: argparse.Namespace
 ) -> None:
-    """The routed experts take the bytes of their format, unless they are trained in full."""
+    """Count the routed experts in their quantised format. Full training needs them unquantised."""
     try:
         format = stated_format(settings)
     except ValueError:
@@ -88,9 +96,11 @@ def _count_as_stored(
     if settings and not format and not args.quantize:
         plan["unread_keys"] = sorted([*plan["unread_keys"], "quantization_config"])
     if args.quantize and format not in (None, args.quantize):
-        raise ValueError(f"--quantize must be {format}, as the model is, got {args.quantize}")
-    format, wide = format or args.quantize, _BYTES[args.dtype]
-    each = BYTES_PER_WEIGHT[format] if format else wide
+        raise ValueError(
+            f"--quantize must be {format}, the model's own format, got {args.quantize}"
+        )
+    format, float_bytes = format or args.quantize, _BYTES[args.dtype]
+    each = BYTES_PER_WEIGHT[format] if format else float_bytes
     if format == "int4":
         each = 1 / 2 + 2 / stated_block(settings, format, model.config.expert_size)[1]
     plan.update(expert_format=format, bytes_per_expert_weight=each)
@@ -98,18 +108,22 @@ def _count_as_stored(
         unbiased = cost.count_parameters(replace(model.config, linear_bias=False), model.moe_layers)
         for part in ("weights", "total"):
             plan["memory_bytes_per_rank"][part] += round(
-                (each - wide) * unbiased.routed / plan["ep"]
+                (each - float_bytes) * unbiased.routed / plan["ep"]
             )
 
 
 def _add_full_width_parts(plan: dict[str, Any], model: Outline) -> None:
-    """Only the routed experts are narrow. Widen the rest, and add the projections in and out."""
+    """Correct the plan of a model whose routed experts work in a narrower, latent space.
+
+    The router and the shared expert have the model's full width, and each layer has two more
+    projections, into the latent space and out of it.
+    """
     parameters, layers = plan["parameters"], model.moe_layers
-    wide = cost.count_parameters(replace(model.config, hidden_size=model.hidden_size), layers)
+    full = cost.count_parameters(replace(model.config, hidden_size=model.hidden_size), layers)
     latent = 2 * layers * model.hidden_size * model.config.hidden_size
-    added = wide.router + wide.shared + latent - parameters["router"] - parameters["shared"]
+    added = full.router + full.shared + latent - parameters["router"] - parameters["shared"]
     totals = {key: parameters.pop(key) + added for key in ("total", "active")}
-    parameters.update(router=wide.router, shared=wide.shared, latent=latent, **totals)
+    parameters.update(router=full.router, shared=full.shared, latent=latent, **totals)
 
     # Every token uses the added weights, and every rank holds them.
     plan["flops_per_token"] += added * (6 if plan["training"] else 2)
@@ -118,6 +132,83 @@ def _add_full_width_parts(plan: dict[str, Any], model: Outline) -> None:
     for part, each in {"weights": size, **state}.items():
         plan["memory_bytes_per_rank"][part] += added * each
         plan["memory_bytes_per_rank"]["total"] += added * each
+
+
+def _lora_memory(
+    values: Mapping[str, Any],
+    model: Outline,
+    expert_bytes: float,
+    float_bytes: int,
+    rank: int,
+    gpu_gib: float | None,
+    tokens: int,
+    length: int,
+) -> dict[str, Any]:
+    """The memory of a LoRA run on one GPU, as ``finetune.py --quantize`` does it.
+
+    The adapters are on the experts and on attention, in fp32 with AdamW. Each layer uses activation
+    checkpointing, and the loss is computed in chunks. We assume that every layer has attention, so
+    the estimate is rougher for a hybrid model.
+    """
+    keys, config, hidden = text_model_keys(values), model.config, model.hidden_size
+    vocabulary = read_count(keys, "vocab_size", minimum=1)
+    heads = read_count(keys, "num_attention_heads", minimum=1)
+    attention = _attention_matrices(keys, hidden, heads)
+    first = config.expert_size * (2 if Activation.of(config.activation).gated else 1)
+    matrices = [(first, config.hidden_size), (config.hidden_size, config.expert_size)]
+    all_experts = model.moe_layers * config.num_experts
+
+    routed = all_experts * sum(rows * columns for rows, columns in matrices)
+    moe = cost.count_parameters(replace(config, hidden_size=hidden), model.moe_layers)
+    others = (
+        moe.router
+        + moe.shared
+        + vocabulary * hidden * (1 if keys.get("tie_word_embeddings") else 2)
+    )
+    others += model.all_layers * sum(rows * columns for rows, columns in attention)
+    if dense := model.all_layers - model.moe_layers:
+        others += dense * 3 * hidden * read_count(keys, "intermediate_size")
+    adapted = all_experts * sum(map(sum, matrices)) + model.all_layers * sum(map(sum, attention))
+
+    # Backward holds the activations of one layer at a time, or those of one chunk of the loss.
+    kept = tokens * (16 * hidden + 8 * sum(rows for rows, _ in attention))
+    if model.model_type == "gpt_oss":  # its attention is eager, and holds every score
+        kept += 2 * float_bytes * heads * tokens * length
+    experts = float_bytes * tokens * config.top_k * (2 * first + 2 * config.hidden_size)
+    if expert_bytes != float_bytes:  # one projection is dequantised for its matmul
+        experts += float_bytes * config.num_experts * first * config.hidden_size
+    parts = {
+        "experts": round(routed * expert_bytes),
+        "other_weights": others * float_bytes,
+        "adapters": rank * adapted * _ADAPTER_BYTES,
+        "checkpoints": model.all_layers * tokens * hidden * float_bytes,
+        "working": max(kept + experts, 12 * min(tokens, _LOSS_TOKENS) * vocabulary),
+        "reserve": _RESERVE,
+    }
+    total = sum(parts.values())
+    return {
+        "rank": rank,
+        "length": length,
+        "adapter_parameters": rank * adapted,
+        "bytes": parts | {"total": total},
+        "card_gib": gpu_gib,
+        "fits": None if gpu_gib is None else total <= gpu_gib * 2**30,
+    }
+
+
+def _attention_matrices(keys: Mapping[str, Any], hidden: int, heads: int) -> list[tuple[int, int]]:
+    """The ``[out, in]`` shapes of one layer's attention projections."""
+    if latent := read_count(keys, "kv_lora_rank"):  # DeepSeek's latent attention
+        rope, plain, value = (
+            read_count(keys, f"{n}_head_dim") for n in ("qk_rope", "qk_nope", "v")
+        )
+        queries, narrow = heads * (rope + plain), read_count(keys, "q_lora_rank")
+        query = [(narrow, hidden), (queries, narrow)] if narrow else [(queries, hidden)]
+        key_value = [(latent + rope, hidden), (heads * (plain + value), latent)]
+        return [*query, *key_value, (hidden, heads * value)]
+    size = read_count(keys, "head_dim") or hidden // heads
+    shared = size * read_count(keys, "num_key_value_heads", default=heads)
+    return [(heads * size, hidden), (shared, hidden), (shared, hidden), (hidden, heads * size)]
 
 
 def show(plan: dict[str, Any], console: Console) -> None:
@@ -131,11 +222,11 @@ def show(plan: dict[str, Any], console: Console) -> None:
         console.print(f"The routed experts work in a latent space of width {plan['latent_size']}.")
     mode = "training" if plan["training"] else "inference"
     console.print(
-        f"EP={plan['ep']}, {plan['tokens_per_rank']} tokens a rank, {plan['dtype']}, {mode}"
+        f"EP={plan['ep']}, {plan['tokens_per_rank']} tokens per rank, {plan['dtype']}, {mode}"
     )
     sections = {
         "parameters": {key: _short(n) for key, n in plan["parameters"].items()},
-        "compute": {"a token": _short(plan["flops_per_token"], "FLOP")},
+        "compute": {"per token": _short(plan["flops_per_token"], "FLOP")},
         "memory, each rank": _bytes(plan["memory_bytes_per_rank"]),
         "sent, each rank and step": _bytes(plan["wire_bytes_per_rank"]),
         "ranks reached": {"by a token": f"{plan['ranks_per_token']:.2f}"},
@@ -144,7 +235,7 @@ def show(plan: dict[str, Any], console: Console) -> None:
         },
     }
     if lora := plan.get("lora"):
-        sections[f"LoRA of rank {lora['rank']}, one card"] = _bytes(lora["bytes"])
+        sections[f"LoRA of rank {lora['rank']}, one GPU"] = _bytes(lora["bytes"])
     table = Table("", "", "", show_header=False)
     table.columns[2].justify = "right"
     for title, rows in sections.items():
@@ -152,22 +243,24 @@ def show(plan: dict[str, Any], console: Console) -> None:
             table.add_row("" if number else title, *row)
         table.add_section()
     console.print(table)
-    console.print("MoE layers only, without attention or embeddings; even routing.")
+    console.print("These figures cover the MoE layers only, and assume even routing.")
     if plan["expert_format"] and not plan["training"]:
         each = plan["bytes_per_expert_weight"]
         console.print(
-            f"The routed experts are {plan['expert_format']}: {8 * each:.3g} bits a weight."
+            f"The routed experts are {plan['expert_format']}: {8 * each:.3g} bits per weight."
         )
     if lora:
         _show_verdict(lora, console)
     if not plan["known_family"]:
         kind = "gated" if plan["gated"] else "ungated"
         console.print(
-            f"This family has no preset. Read from common keys, as above: {kind} experts, "
+            f"This family has no preset, so its sizes were read from common keys: {kind} experts, "
             f"and a shared expert of width {plan['shared_expert_size']}."
         )
     if unread := ", ".join(plan["unread_keys"]):
-        console.print(printable(f"Warning: these keys may matter, and were not used: {unread}"))
+        console.print(
+            printable(f"Warning: these keys may affect the costs, but were not used: {unread}")
+        )
 
 
 def _show_verdict(lora: dict[str, Any], console: Console) -> None:

@@ -1,4 +1,4 @@
-"""The HTML report: one file that loads nothing else, and in which a user's text stays text."""
+"""The HTML report of ``moe-ref inspect``: one self-contained file, with the user's text escaped."""
 
 import json
 import math
@@ -31,7 +31,7 @@ select { max-width: 100% }
 #text span[data-break]:not(.other)::before { content: "\\21b5" }
 """
 
-# A user's text is read from and written to textContent only.
+# The script handles the user's text only through textContent, so it is never parsed as HTML.
 _SCRIPT = """
 const [data, layer, only, taken] = ["data", "layer", "only", "taken"].map(
   id => document.getElementById(id));
@@ -66,11 +66,11 @@ document.body.onclick = ({target}) => {
 };
 paint();
 """
-_NAMED = 8  # hot or idle experts of one layer
+_MAX_LISTED = 8  # how many of a layer's hot or idle experts are listed
 
 
 def findings(result: dict[str, Any]) -> list[str]:
-    """What the counts come to, in plain sentences."""
+    """Summarise the counts in plain sentences."""
     layers, tokens = result["layers"], result["tokens"]
     worst = max(layers, key=lambda layer: layer["max_over_mean"])
     most = max(worst["load"])
@@ -94,7 +94,7 @@ def findings(result: dict[str, Any]) -> list[str]:
 
 
 def render(result: dict[str, Any], words: list[str], choices: list[list[list[int]]]) -> str:
-    """``choices`` is ``[layers, words, K]``: each word's experts, heaviest first."""
+    """Return the page. ``choices`` is ``[layers, words, K]``, with the heaviest expert first."""
     layers, model = result["layers"], escape(result["model"])
     options = "".join(
         f'<option value="{n}">{escape(layer["name"])}</option>' for n, layer in enumerate(layers)
@@ -105,7 +105,10 @@ def render(result: dict[str, Any], words: list[str], choices: list[list[list[int
         for word, experts in zip(words, choices[0], strict=True)
     )
     numbers = "".join(f"<th>{e if e % 4 == 0 else ''}</th>" for e in range(len(layers[0]["load"])))
-    data = {"choices": choices, "loads": [layer["load"] for layer in layers]}  # numbers only
+    data = {
+        "choices": choices,
+        "loads": [layer["load"] for layer in layers],
+    }  # numbers need no escaping
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -128,7 +131,7 @@ every token that it takes.</p>
 <tbody>{"".join(map(_row, layers))}</tbody>
 </table></div>
 <h2>Hot and idle experts</h2>
-<ul>{"".join(_in_words(n, layer) for n, layer in enumerate(layers))}</ul>
+<ul>{"".join(_hot_and_idle(n, layer) for n, layer in enumerate(layers))}</ul>
 <h2 id="text-title">Text</h2>
 <p>{"All" if len(words) == result["tokens"] else "The first"} {len(words)} tokens, each coloured by
 the expert that it weighs most. With an expert picked, every token that it takes is coloured.</p>
@@ -142,12 +145,12 @@ the expert that it weighs most. With an expert picked, every token that it takes
 """
 
 
-def _in_words(number: int, layer: dict[str, Any]) -> str:
+def _hot_and_idle(number: int, layer: dict[str, Any]) -> str:
     def named(kind: str) -> str:
         experts = layer[kind]
         buttons = [f'<button data-layer="{number}" value="{e}">{e}</button>' for e in experts]
-        more = f" and {len(experts) - _NAMED} more" if len(experts) > _NAMED else ""
-        return f"{kind} {' '.join(buttons[:_NAMED])}{more}" if experts else f"none {kind}"
+        more = f" and {len(experts) - _MAX_LISTED} more" if len(experts) > _MAX_LISTED else ""
+        return f"{kind} {' '.join(buttons[:_MAX_LISTED])}{more}" if experts else f"none {kind}"
 
     return f"<li>{escape(layer['name'])}: {named('hot')}; {named('idle')}</li>\n"
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from moe_ref._compat import copy_forward_hooks, has_forward_hooks, is_initialised, mark_initialised
 from moe_ref.hf.balancing import has_losses
-from moe_ref.hf.checkpoint.block_state import Source, read_block, write_block
+from moe_ref.hf.checkpoint.block_state import read_block, write_block
+from moe_ref.hf.checkpoint.source import Source
 from moe_ref.hf.padding import without_padding
 from moe_ref.layer import MoELayer
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from moe_ref._io import write_whole
+from moe_ref._io import write_atomically
 from moe_ref.control.layers import RoutedLayer
 from moe_ref.control.patching import by_name
 from moe_ref.hf.interface import is_sharded
@@ -83,7 +83,7 @@ def _save_adapter(
         folder = Path(save_directory, "" if name == "default" else name)
         if given.get("safe_serialization", True):
             path = folder / "adapter_model.safetensors"
-            write_whole(path, save(load(path.read_bytes()) | biases, {"format": "pt"}))
+            write_atomically(path, save(load(path.read_bytes()) | biases, {"format": "pt"}))
         else:
             path = folder / "adapter_model.bin"
             torch.save(torch.load(path, weights_only=True) | biases, path)

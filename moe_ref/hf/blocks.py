@@ -18,13 +18,13 @@ from moe_ref.config import MoEConfig
 from moe_ref.control.patching import unwrapped
 from moe_ref.hf.activations import recognise
 from moe_ref.hf.adapter import BlockAdapter, initialise, scheme_in_memory
-from moe_ref.hf.checkpoint.block_state import Source, State, fill, read_block
+from moe_ref.hf.checkpoint.block_state import State, fill, read_block
+from moe_ref.hf.checkpoint.source import Source
 from moe_ref.hf.foreign import guard_peft, guard_transformers
 from moe_ref.hf.interface import is_interface_experts, is_sharded, router_outputs
 from moe_ref.hf.padding import tell_of_padding
 from moe_ref.layer import MoELayer
-from moe_ref.presets.families import FAMILIES, family_config
-from moe_ref.presets.keys import text_model_keys
+from moe_ref.presets.families import FAMILIES, family_config, text_model_keys
 from moe_ref.routing import route
 from moe_ref.routing.forced import forced_routing
 from moe_ref.routing.hashing import check_table

@@ -10,9 +10,8 @@ from moe_ref._checks import check_choice, check_int, check_non_negative, check_t
 from moe_ref._tensors import FLOATS, INTEGERS, at_least_fp32, check_tensor
 from moe_ref.config import Exact
 from moe_ref.layer import MoELayer
-from moe_ref.model.attention import KVCache
-from moe_ref.model.block import Block, BlockOutput, recompute_block, rms_norm
-from moe_ref.model.config import ModelConfig
+from moe_ref.model.architecture import ModelConfig
+from moe_ref.model.block import Block, BlockOutput, KVCache, recompute_block, rms_norm
 from moe_ref.routing import Routing
 from moe_ref.routing.hashing import check_token_ids
 
@@ -44,7 +43,7 @@ torch.export.register_dataclass(ModelOutput, serialized_type_name="moe_ref.model
 
 
 class NextTokenMerge(nn.Module):
-    """Multi-token prediction's input: a position's hidden state, told which token came next."""
+    """Merges each hidden state with the next token's embedding, for multi-token prediction."""
 
     def __init__(self, config: ModelConfig, **factory: Any) -> None:
         super().__init__()
@@ -124,7 +123,7 @@ class Transformer(nn.Module):
                 of the stage before it.
             token_mask: ``[B, S]``, true for real tokens. Padding may hold any id, and may
                 stand before or after a sequence.
-            cache: The earlier tokens. This call adds its own.
+            cache: The keys and values of the earlier tokens. This call appends those of ``inputs``.
         """
         if cache is not None:
             check_type("cache", cache, KVCache)
@@ -173,7 +172,7 @@ class Transformer(nn.Module):
         token_mask: Tensor | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Return the prompts ``[B, S]`` with ``max_new_tokens`` more each, using a KV cache.
+        """Return the prompts ``[B, S]``, each extended by ``max_new_tokens``. It uses a KV cache.
 
         ``temperature=0`` takes the likeliest token. Pad prompts on the left, and give
         ``token_mask``. Capacity and expert choice depend on the other tokens of a call, so

@@ -1,7 +1,7 @@
-"""The sizes of any family's MoE layers, read from its config: enough to cost them, not to run.
+"""The sizes of any family's MoE layers: enough to estimate their cost, but not to run them.
 
-New families bring new keys. So every read is noted, and a key that looks like an MoE's and was
-never read is reported.
+New families bring new config keys. So we record which keys were read, and report any other key
+whose name suggests that it describes the experts.
 """
 
 import re
@@ -12,8 +12,16 @@ from typing import Any, NamedTuple
 
 from moe_ref._checks import check_choice, check_type
 from moe_ref.config import MoEConfig, RouterConfig
-from moe_ref.presets.families import FAMILIES, Keys, family_config
-from moe_ref.presets.keys import NESTS, SPELLINGS, read_count, read_size, text_model_keys
+from moe_ref.presets.families import (
+    FAMILIES,
+    SPELLINGS,
+    TEXT_CONFIG_KEYS,
+    Keys,
+    family_config,
+    read_count,
+    read_size,
+    text_model_keys,
+)
 
 # Far above any published model, and low enough that nothing computed from them takes long.
 _LIMITS = {
@@ -23,7 +31,7 @@ _LIMITS = {
     "top_k": 256,
     "num_layers": 4096,
 }
-_GROUPS = {"n_group": 256, "num_expert_group": 256}
+_GROUP_LIMITS = {"n_group": 256, "num_expert_group": 256}
 _LATENT_SIZES = ("moe_latent_size", "moe_hidden_size", "routed_expert_hidden_size")
 _SHARED_SIZES = (
     "shared_expert_intermediate_size",
@@ -46,10 +54,11 @@ _LEADING_DENSE = (
     "moe_layer_start_index",
     "moe_layer_num_skipped",
 )
-_STEPS = ("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval")
+_MOE_INTERVALS = ("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval")
 _SPARSE_KINDS = ("sparse", "moe", "hash_moe", "E", 1)
 
-# What a family's code fixes and its config need not say, by the start of its model_type.
+# Values that a family's code assumes, so that its config may omit them. The patterns match the
+# start of model_type.
 _IMPLIED: dict[str, dict[str, Any]] = {
     "deepseek_v3": {"first_k_dense_replace": 3},
     "glm4_moe": {"first_k_dense_replace": 1},
@@ -67,7 +76,7 @@ _NOT_MODELLED = {
 }
 
 _LOOKS_MOE = re.compile(r"expert|moe|rout|share_|zero_|mlp_bias|double_wide|^loop_(num|conf)")
-# Words of the options that change what is computed, but not what it costs.
+# These options change what a layer computes, but not what it costs.
 _COSTS_NOTHING = re.compile(
     r"scal(e|ing)|loss|jitter|norm|dtype|fp32|logit|limit|act(ivation)?_f|selection_fn|overlap"
     r"|strategy|weight_on_input|use_expert_bias|enable_expert_bias|dropout|^mtp_|^is_moe$|^use_moe$"
@@ -76,17 +85,17 @@ _COSTS_NOTHING = re.compile(
 
 class Outline(NamedTuple):
     model_type: str
-    config: MoEConfig  # as wide as the routed experts' input
-    hidden_size: int  # the model's
-    latent_size: int | None  # where the routed experts work between two projections
+    config: MoEConfig  # its hidden_size is the width of the routed experts' input
+    hidden_size: int  # the width of the model
+    latent_size: int | None  # set if the routed experts work in a narrower space
     moe_layers: int
     all_layers: int
-    known_family: bool  # if not, `config` has the right sizes and a made-up router
+    known_family: bool  # if false, only the sizes in `config` can be trusted
     unread_keys: list[str]
 
 
-class _Noting(UserDict[str, Any]):
-    """Keys that remember which of them were read."""
+class _TrackedKeys(UserDict[str, Any]):
+    """A config that records which of its keys were read."""
 
     def __init__(self, values: Keys) -> None:
         super().__init__(values)
@@ -98,15 +107,16 @@ class _Noting(UserDict[str, Any]):
 
 
 def outline(values: Mapping[str, Any]) -> Outline:
+    """Read the outline from a parsed ``config.json``."""
     given = text_model_keys(values)
     check_limits(given)
-    given.pop("hidden_act", None)  # every gate costs the same
+    given.pop("hidden_act", None)  # the gate's activation does not affect the cost
     model_type = str(given.get("model_type", "unknown"))
     for family, reason in _NOT_MODELLED.items():
         if re.match(family, model_type):
             raise ValueError(f"{model_type} does not fit the cost model: it has {reason}")
     implied = next((keys for family, keys in _IMPLIED.items() if re.match(family, model_type)), {})
-    keys = _Noting(implied | given)
+    keys = _TrackedKeys(implied | given)
 
     read_size(keys, "num_experts")  # first, as its absence is the likeliest mistake
     known = model_type in FAMILIES
@@ -116,7 +126,7 @@ def outline(values: Mapping[str, Any]) -> Outline:
     if isinstance(kinds := keys.get("layers_block_type"), list):
         keys.setdefault("num_hidden_layers", len(kinds))
     if model_type == "longcat_flash" and "num_layers" in keys:
-        keys["num_hidden_layers"] = keys["num_layers"]  # or it counts two attentions a layer
+        keys["num_hidden_layers"] = keys["num_layers"]  # its own value counts each layer twice
     layers = read_size(keys, "num_layers")
     sparse = len(_sparse_layers(keys, layers))
     if not sparse or False in [keys.get(key) for key in ("enable_moe_block", "is_moe", "use_moe")]:
@@ -126,8 +136,9 @@ def outline(values: Mapping[str, Any]) -> Outline:
 
 
 def check_limits(keys: Keys) -> None:
+    """Refuse absurd sizes before anything is allocated or computed from them."""
     limits = {key: _LIMITS[size] for size, names in SPELLINGS.items() for key in names}
-    for key, limit in (limits | _GROUPS).items():
+    for key, limit in (limits | _GROUP_LIMITS).items():
         values = keys[key] if isinstance(keys.get(key), list) else [keys.get(key)]
         for value in values:
             if isinstance(value, int | float) and value > limit:
@@ -135,7 +146,8 @@ def check_limits(keys: Keys) -> None:
 
 
 def _by_common_keys(keys: Keys) -> MoEConfig:
-    groups = max(1, _largest(keys, tuple(_GROUPS)))
+    """The sizes of a family that has no preset, from the keys that most families share."""
+    groups = max(1, _largest(keys, tuple(_GROUP_LIMITS)))
     top_groups = min(groups, read_count(keys, "topk_group") or groups)
     shared, biased = _shared_size(keys), bool(keys.get("expert_linear_bias"))
     return MoEConfig(
@@ -159,7 +171,7 @@ def _shared_size(keys: Keys) -> int:
         return read_count(keys, "intermediate_size")
     each = read_count(keys, "shared_experts_intermediate_size") or read_size(keys, "expert_size")
     width = _largest(keys, _SHARED_SIZES) or each * _largest(keys, _SHARED_COUNTS)
-    return width if keys.get("use_mixed_mlp_moe", True) else 0  # Hunyuan's switch
+    return width if keys.get("use_mixed_mlp_moe", True) else 0  # Hunyuan can turn them off
 
 
 def _sparse_layers(keys: Keys, layers: int) -> list[int]:
@@ -185,7 +197,7 @@ def _sparse_by_rule(keys: Keys, layers: int) -> list[int]:
     first, last = _largest(keys, _LEADING_DENSE), layers - 1
     if keys.get("moe_layer_end_index", -1) != -1:
         last = min(last, read_count(keys, "moe_layer_end_index"))
-    step = max(read_count(keys, key, default=1, minimum=1) for key in _STEPS)
+    step = max(read_count(keys, key, default=1, minimum=1) for key in _MOE_INTERVALS)
     period = read_count(keys, "expert_layer_period", default=1, minimum=1)
     if not isinstance(keys.get("moe_layer_freq", []), list):
         period = read_count(keys, "moe_layer_freq", minimum=1)
@@ -197,9 +209,9 @@ def _sparse_by_rule(keys: Keys, layers: int) -> list[int]:
     ]
 
 
-def _unread(keys: _Noting, config: MoEConfig) -> Iterator[str]:
-    """The keys that may bear on the costs, and were not used."""
-    # These say nothing new: another spelling of a size that was read, or one shared expert.
+def _unread(keys: _TrackedKeys, config: MoEConfig) -> Iterator[str]:
+    """The keys that may affect the costs but were not used."""
+    # A key adds nothing if it repeats a size that was read, or the shared expert that we counted.
     repeats = {key: read_size(keys, size) for size, names in SPELLINGS.items() for key in names}
     repeats |= dict.fromkeys(_SHARED_COUNTS, 1 if config.shared_expert_size else 0)
     for key, value in keys.data.items():
@@ -216,8 +228,8 @@ def _other_experts(values: Mapping[str, Any], path: str = "") -> Iterator[str]:
         return
     for key, nested in values.items():
         if isinstance(nested, Mapping):
-            ours = not path and key in (*NESTS, "ffn_config")
-            yield from _other_experts(nested, "" if ours else f"{path}{key}.")
+            is_text_model = not path and key in (*TEXT_CONFIG_KEYS, "ffn_config")
+            yield from _other_experts(nested, "" if is_text_model else f"{path}{key}.")
 
 
 def _largest(keys: Keys, names: tuple[str, ...]) -> int:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from moe_ref import hf
-from moe_ref.cli import inspection, main, text
+from moe_ref.cli import inspection, main
 from tests.tiny_models import tiny, transformers
 
 import huggingface_hub  # isort: skip
@@ -96,17 +96,18 @@ def test_the_counts_and_colours_are_the_routers_own(inspect, folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "data",
+    ("data", "options"),
     [
-        TEXT.encode("utf-8-sig"),
-        TEXT.replace("\n", "\r\n").encode("utf-16"),
-        TEXT.replace("\n", "\r").encode("utf-16-be"),
-        unicodedata.normalize("NFD", TEXT).encode(),
+        (TEXT.encode("utf-8-sig"), []),
+        (TEXT.replace("\n", "\r\n").encode("utf-16"), ["--encoding", "utf-16"]),
+        (TEXT.replace("\n", "\r").encode("utf-16-be"), ["--encoding", "utf-16-be"]),
+        (unicodedata.normalize("NFD", TEXT).encode(), []),
     ],
     ids=["BOM", "UTF-16 and CRLF", "no mark", "decomposed"],
 )
-def test_text_as_people_save_it(inspect, data):
-    assert inspect(data) == inspect()
+def test_text_as_people_save_it(inspect, data, options):
+    assert inspect(data, *options) == inspect()
+    assert not options or "--encoding" in inspect(data)
 
 
 def test_long_text_is_read_only_up_to_the_limit(inspect):
@@ -119,12 +120,12 @@ def test_long_text_is_read_only_up_to_the_limit(inspect):
 @given(st.integers(1, 9000), st.sampled_from(["ab cd\n", "无空格"]))
 def test_segments_lose_nothing_and_ignore_how_the_file_was_read(size, word):
     whole = word * 7000
-    segments = list(text._segments(whole[n : n + size] for n in range(0, len(whole), size)))
-    assert "".join(segments) == whole and segments == list(text._segments([whole]))
+    segments = list(inspection._segments(whole[n : n + size] for n in range(0, len(whole), size)))
+    assert "".join(segments) == whole and segments == list(inspection._segments([whole]))
 
 
 def test_a_tokenizer_without_offsets():
-    assert list(text.stream_tokens(["hi"], transformers.ByT5Tokenizer())) == [
+    assert list(inspection._stream_tokens(["hi"], transformers.ByT5Tokenizer())) == [
         (107, "h"),
         (108, "i"),
     ]
@@ -132,13 +133,13 @@ def test_a_tokenizer_without_offsets():
 
 def test_bad_text_and_options_get_one_line(inspect, folder):
     latin = "café".encode("cp1252") + b" noir"
-    assert "is not UTF-8 text" in inspect(latin) and "--encoding cp1252" in inspect(latin)
+    assert "is not UTF-8 text" in inspect(latin) and "--encoding" in inspect(latin)
     assert "--encoding" in inspect(TEXT.encode("utf-32-le"))
     assert inspect(latin, "--encoding", "cp1252") == inspect("café noir".encode())
     assert "must name a text encoding" in inspect(None, "--encoding", "klingon")
     assert "holds NUL bytes" in inspect(b"one stray\0 byte!")
     assert "an empty file" in inspect(b"")
-    assert "as [1, 2, 4, 8] do, got 3" in inspect(None, "--ep", "3")
+    assert "one of [1, 2, 4, 8], got 3" in inspect(None, "--ep", "3")
     assert "must not be the text itself" in inspect(None, "--out", "<b>.txt")
     assert "in a folder that exists" in inspect(None, "--out", "no/report.html")
     assert "--device must be" in inspect(None, "--device", "abacus")
@@ -194,7 +195,7 @@ def drop_every_word(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (pickle_weights, "pickles are not read"),
+        (pickle_weights, "pickled weights are not read"),
         (lambda f: os.truncate(f / "model.safetensors", 9999), "model.safetensors is damaged"),
         (lambda f: edit_config(f, transformers_weights="adapter_model.bin"), "must be safetensors"),
         (lambda f: edit_config(f, num_hidden_layers=1), "unused, such as model.layers.1."),
@@ -261,16 +262,29 @@ def test_weights_that_no_text_reaches_may_go_unused(inspect, folder, tmp_path):
     assert inspect(model=copy)["layers"] == inspect()["layers"]
 
 
-def test_a_hub_name_gets_the_files_that_a_folder_would_give(inspect, folder, monkeypatch):
-    def download(name, file, **_):
-        if not (folder / file).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(file)
-        return folder / file
+def test_a_hub_name_gets_the_files_that_a_folder_would_give(inspect, folder, tmp_path, monkeypatch):
+    remote, snapshot, broken = tmp_path / "remote", tmp_path / "0123abcd", []
+    transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(
+        remote, max_shard_size="60kB"
+    )
+    (remote / "pytorch_model.bin").touch()
+    snapshot.mkdir()
+
+    def download(name, revision, allow_patterns):
+        assert revision == (None if "config.json" in allow_patterns else snapshot.name)
+        for path in (path for pattern in allow_patterns for path in remote.glob(pattern)):
+            if path.name in broken:
+                raise huggingface_hub.errors.LocalEntryNotFoundError("the connection dropped")
+            shutil.copy(path, snapshot)
+        return snapshot
 
     expected, tokenizer = inspect()["layers"], transformers.AutoTokenizer.from_pretrained(folder)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(inspection, "load_tokenizer", lambda *_: tokenizer)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(inspection, "_load_tokenizer", lambda *_: tokenizer)
     assert inspect(model="some/model")["layers"] == expected
+    assert set(os.listdir(remote)) - set(os.listdir(snapshot)) == {"pytorch_model.bin"}
+    broken.append("generation_config.json")  # an optional file, which must not count as absent
+    assert "the connection dropped" in inspect(model="some/model")
 
 
 @pytest.mark.parametrize("block", [[8, 8], [5, 7]], ids=["a part divides", "a part does not"])

@@ -76,14 +76,14 @@ def test_other_spellings(plan, config):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "where the file ends"),
-        (b"// note\n{}", "at '// note"),
+        (b"", "is not JSON"),
+        (b"// note\n{}", "line 1 column 1"),
         (b'{"a": 1,}', "line 1 column"),
         (b"[" * 100_000, "is not JSON"),
         (b"[1]", "must hold a JSON object"),
-        ('{"a": "é"}'.encode("cp1252"), "is not UTF-8 text"),
-        (b"\x08\0\0\0\0\0\0\0{}", "holds NUL bytes"),
-        (without("num_local_experts"), "is it an MoE model's?"),
+        ('{"a": "é"}'.encode("cp1252"), "is not JSON in UTF-8"),
+        (b"\x08\0\0\0\0\0\0\0{}", "is not JSON"),
+        (without("num_local_experts"), "is this the config of an MoE model?"),
         (MIXTRAL | {"num_hidden_layers": 10**12}, "num_hidden_layers must be at most 4096"),
         (MIXTRAL | {"num_local_experts": 1e300}, "num_local_experts must be at most"),
         (MIXTRAL | {"num_experts_per_tok": 9}, "top_k must be at most num_experts=8"),
@@ -142,7 +142,7 @@ def test_keys_that_were_not_used_are_named(plan, tmp_path, capsys):
 
 
 def test_sizes_and_options_are_limited(plan, tmp_path, capsys):
-    assert "as [1, 2, 4, 8] do, got 3" in plan(MIXTRAL, "--ep", "3")
+    assert "one of [1, 2, 4, 8], got 3" in plan(MIXTRAL, "--ep", "3")
     assert "must be at most 16 MiB" in plan(b" " * (2**24 + 1))
     with pytest.raises(SystemExit):
         main(["plan", "x", "--tokens", "0"])
@@ -159,20 +159,18 @@ def test_only_a_hub_name_goes_to_the_hub(tmp_path, monkeypatch, capsys):
     (tmp_path / "config.json").write_text(json.dumps(MIXTRAL))
     asked = []
 
-    def download(name, file):
-        if file != "config.json":
-            raise EOFError(file)
+    def download(name, revision, allow_patterns):
+        assert all(file.endswith("config.json") for file in allow_patterns)
         asked.append(name)
-        return {"some/model": tmp_path}[name] / file
+        return {"some/model": tmp_path}[name]
 
-    errors = types.SimpleNamespace(EntryNotFoundError=EOFError)
-    hub = types.SimpleNamespace(hf_hub_download=download, errors=errors)
+    hub = types.SimpleNamespace(snapshot_download=download)
     monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
     names = ("some/model", "other/model", "missing.json", "./missing", str(tmp_path))
     assert [main(["plan", name]) for name in names] == [0, 1, 1, 1, 0]
     assert asked == ["some/model", "other/model"]
     errors = capsys.readouterr().err
-    assert "the hub gave no config.json" in errors and "missing.json: No such file" in errors
+    assert "from the hub failed" in errors and "missing.json: No such file" in errors
     with pytest.raises(FileNotFoundError):
         main(["plan", "missing.json", "--traceback"])
 

@@ -56,7 +56,7 @@ def test_it_learns_resumes_and_writes_what_stock_loads(finetune, capsys):
     Path("text").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-16"))  # as Notepad saves it
     Path("again").mkdir()
     Path("adapter/checkpoint-2").rename("again/checkpoint-2")
-    finetune("model text --out again --resume")
+    finetune("model text --out again --resume --encoding utf-16")
     assert_all_near(load_file("again/adapter_model.safetensors"), adapter)
 
 
@@ -86,7 +86,7 @@ def test_the_chunked_loss_is_the_models_own(family, options):
             runpy.run_path(str(SCRIPT))["chunk_the_loss"](model, tokens=4)
     assert_all_near(*found, 1e-4)
     model.lm_head.register_forward_hook(lambda module, args, logits: 2 * logits)
-    with pytest.raises(ValueError, match="does to its logits"):
+    with pytest.raises(ValueError, match="transforms its logits"):
         model(ids, labels=ids)
 
 
@@ -105,7 +105,9 @@ def test_each_part_can_be_adapted(family):
     ("arguments", "message"),
     [
         ("model missing", "No such file"),
-        ("model latin", "must be text in UTF-8"),
+        ("model latin", "is not UTF-8 text .* --encoding"),
+        ("model unmarked", "NUL bytes.* --encoding"),
+        ("model text --encoding klingon", "unknown encoding"),
         ("model text --length 400", "must fill two sequences"),
         ("model text --aux-loss -1", "aux_loss"),
         ("model text --resume", "found none"),
@@ -114,6 +116,7 @@ def test_each_part_can_be_adapted(family):
 )
 def test_bad_input(finetune, arguments, message):
     Path("latin").write_bytes(TEXT.encode("latin-1"))
+    Path("unmarked").write_bytes("valid as UTF-8".encode("utf-16-le"))
     Path("used/checkpoint-1").mkdir(parents=True)
     with pytest.raises(SystemExit, match=message):
         finetune(arguments)

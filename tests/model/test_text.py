@@ -26,8 +26,9 @@ def test_every_twentieth_piece_is_held_out_and_short_texts_are_not_shredded(
     [
         (TEXT.replace("\n", "\r\n").encode(), None),
         (TEXT.replace("\n", "\r").encode(), None),
-        *((("\ufeff" + TEXT).encode(name), None) for name in ("utf-8", "utf-16-le", "utf-16-be")),
-        (TEXT.encode("utf-32"), None),
+        (TEXT.encode("utf-8-sig"), None),
+        *((("\ufeff" + TEXT).encode(name), name) for name in ("utf-16-le", "utf-16-be")),
+        (TEXT.encode("utf-32"), "utf-32"),
         (TEXT.encode("cp1252"), "cp1252"),
     ],
     ids=["crlf", "cr", "utf-8 mark", "utf-16-le", "utf-16-be", "utf-32", "cp1252"],
@@ -42,10 +43,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data, encoding):
         (b"", None, "at least 1000 bytes of text, got 0"),
         (TEXT.encode("cp1252"), None, "is not UTF-8 text"),
         (gzip.compress(TEXT.encode()), None, "is not UTF-8 text"),
+        (TEXT.encode("utf-16"), None, "--encoding"),
+        (TEXT.encode("utf-16-be"), "utf-16", "is not UTF-16 text"),
         (bytes(2000), None, "holds NUL bytes"),
         (b"text", "klingon", "encoding must name a text encoding, got 'klingon'"),
     ],
-    ids=["empty", "cp1252", "gzip", "binary", "unknown codec"],
+    ids=["empty", "cp1252", "gzip", "utf-16", "no byte order", "binary", "unknown codec"],
 )
 def test_an_unreadable_file_names_the_cause(tmp_path, data, encoding, message):
     with pytest.raises(ValueError, match=message):

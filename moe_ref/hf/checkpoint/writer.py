@@ -1,6 +1,12 @@
-"""What ``save_pretrained`` writes for packed experts: each format in a published layout."""
+"""What ``save_pretrained`` writes for quantised experts.
+
+Each format is written in a *layout* that a publisher already uses: its key names, its dtypes and
+its ``quantization_config``. A layout has the name of its format, except that gpt-oss and
+DeepSeek-V4 each have a layout of their own for MXFP4.
+"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -8,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_ref._io import import_extra
-from moe_ref.hf.checkpoint.block_state import PER_EXPERT, matrices_of
-from moe_ref.hf.checkpoint.reader import scales_for
+from moe_ref.hf.checkpoint.reader import expert_modules, scales_for
 from moe_ref.weights import Quantized
 from moe_ref.weights.parameter import PackedWeight, unwrap
 
@@ -19,48 +24,37 @@ else:
     HfQuantizer = import_extra("transformers.quantizers").HfQuantizer
 
 
-class PackedSaver(HfQuantizer):
-    """``save_pretrained`` asks a model's ``hf_quantizer`` for the tensors. It has no other job."""
+class QuantizedWriter(HfQuantizer):
+    """Stands in as a model's ``hf_quantizer``, which ``save_pretrained`` asks for the tensors."""
 
     is_trainable = True
 
     def __init__(self, scheme: str) -> None:
         self.quantization_config, self.pre_quantized = None, True  # type: ignore[assignment]
-        self._names = PER_EXPERT[scheme]
+        self._scheme = scheme
 
     def is_serializable(self) -> bool:
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         state = model.state_dict()
-        packed = {key: unwrap(t) for key, t in state.items() if isinstance(t, PackedWeight)}
-        if len(formats := sorted({weight.format for weight in packed.values()})) != 1:
+        quantized = {key: unwrap(t) for key, t in state.items() if isinstance(t, PackedWeight)}
+        if len(formats := sorted({weight.format for weight in quantized.values()})) != 1:
             raise ValueError(f"to be saved, the experts must share one format, got {formats}")
-        layout, block = _layout(formats[0], model.config), _common_block(packed)
-        for key, weight in packed.items():
-            if state[key].transposed and layout != "gpt-oss":
+        layout, block = _layout(formats[0], model.config), _common_block(quantized)
+        for key, weight in quantized.items():
+            if state.pop(key).transposed and layout != "gpt-oss":
                 raise ValueError(
                     f"no published layout holds {model.config.model_type}'s experts in {layout}; "
-                    "gpt-oss can be saved in 'mxfp4', and an adapter in any case"
+                    "gpt-oss can be saved in 'mxfp4', and an adapter can be saved for any model"
                 )
-            del state[key]
-            if layout == "gpt-oss":
-                state[f"{key}_blocks"] = weight.codes.unflatten(2, (-1, 16))
-                state[f"{key}_scales"] = weight.scales.view(torch.uint8)
-                continue
             if weight.format in ("fp8_block", "int4"):
                 weight = replace(weight, scales=scales_for(weight, block), block=block)
-            experts, _, projection = key.rpartition(".")
-            names = matrices_of(projection, self._names)
-            for number, parts in enumerate(_split(weight, len(names))):
-                module = f"{experts}.{number // len(names)}.{names[number % len(names)]}"
-                # Copies, as safetensors refuses tensors that share memory.
-                for name, tensor in _spell(layout, *parts).items():
-                    state[f"{module}.{name}"] = tensor.to("cpu", copy=True)
+            state.update(_stored_tensors(key, weight, layout, self._scheme))
         if getattr(model.config, "expert_dtype", None) == "fp4" and layout != "DeepSeek-V4":
             model.config.expert_dtype = None
-        wide = [name for name, module in model.named_modules() if _has_matrix(module)]
-        model.config.quantization_config = _settings(layout, block, wide)
+        unquantized = [name for name, module in model.named_modules() if _has_matrix(module)]
+        model.config.quantization_config = _quantization_config(layout, block, unquantized)
         return state, {}
 
 
@@ -72,24 +66,38 @@ def _layout(format: str, config: Any) -> str:
     return format
 
 
-def _common_block(packed: dict[str, Quantized]) -> tuple[int, int]:
-    """One block that tiles every matrix, since transformers misreads a partial one."""
-    weights = [(weight, 2 if "gate_up" in key else 1) for key, weight in packed.items()]
-    heights = (math.gcd(w.block[0], w.shape[1] // halves) for w, halves in weights)
-    return math.gcd(*heights), math.gcd(*(math.gcd(w.block[1], w.shape[2]) for w, _ in weights))
+def _common_block(projections: dict[str, Quantized]) -> tuple[int, int]:
+    """The largest block that tiles every matrix exactly. transformers misreads partial blocks."""
+    height = width = 0
+    for key, weight in projections.items():
+        rows = weight.shape[1] // 2 if "gate_up" in key else weight.shape[1]
+        height = math.gcd(height, weight.block[0], rows)
+        width = math.gcd(width, weight.block[1], weight.shape[2])
+    return height, width
 
 
-def _split(weight: Quantized, halves: int) -> Any:
-    """The codes, the scales and the matrix's scale of each expert's gate, up or down."""
-    count = weight.shape[0] * halves
-    codes, scales = (t.reshape(count, -1, t.shape[2]) for t in (weight.codes, weight.scales))
-    second = (
-        [None] * count if weight.row_scales is None else weight.row_scales.reshape(count, -1)[:, 0]
-    )
-    return zip(codes, scales, second, strict=True)
+def _stored_tensors(
+    key: str, weight: Quantized, layout: str, scheme: str
+) -> Iterator[tuple[str, Tensor]]:
+    """The keys and tensors that hold one projection in the file."""
+    if layout == "gpt-oss":
+        yield f"{key}_blocks", weight.codes.unflatten(2, (-1, 16))
+        yield f"{key}_scales", weight.scales.view(torch.uint8)
+        return
+    experts, _, projection = key.rpartition(".")
+    modules = expert_modules(experts, projection, scheme, weight.shape[0])
+    codes, scales = (t.reshape(len(modules), -1, t.shape[2]) for t in (weight.codes, weight.scales))
+    row_scales = None if weight.row_scales is None else weight.row_scales.reshape(len(modules), -1)
+    for index, module in enumerate(modules):
+        matrix_scale = None if row_scales is None else row_scales[index, 0]
+        for name, part in _matrix_parts(layout, codes[index], scales[index], matrix_scale).items():
+            # safetensors refuses tensors that share memory, so it gets copies.
+            yield f"{module}.{name}", part.to("cpu", copy=True)
 
 
-def _spell(layout: str, codes: Tensor, scales: Tensor, of_matrix: Any) -> dict[str, Tensor]:
+def _matrix_parts(
+    layout: str, codes: Tensor, scales: Tensor, matrix_scale: Any
+) -> dict[str, Tensor]:
     if layout == "fp8_block":
         return {"weight": codes, "weight_scale_inv": scales}
     if layout == "fp8_row":
@@ -98,8 +106,9 @@ def _spell(layout: str, codes: Tensor, scales: Tensor, of_matrix: Any) -> dict[s
         return {"weight": codes.view(torch.int8), "scale": scales}
     if layout == "mxfp4":
         return {"weight_packed": codes, "weight_scale": scales.view(torch.uint8)}
-    if layout == "nvfp4":  # ModelOpt's spelling, as the other would round the matrix's scale
-        return {"weight": codes, "weight_scale": scales, "weight_scale_2": of_matrix}
+    if layout == "nvfp4":
+        # This is ModelOpt's layout. compressed-tensors stores 1 / matrix_scale, which would round.
+        return {"weight": codes, "weight_scale": scales, "weight_scale_2": matrix_scale}
     words = nn.functional.pad(codes, (0, -codes.shape[1] % 4)).view(torch.int32)
     shape = torch.tensor([len(codes), 2 * codes.shape[1]])
     return {"weight_packed": words, "weight_scale": scales, "weight_shape": shape}
@@ -109,22 +118,24 @@ def _has_matrix(module: nn.Module) -> bool:
     return getattr(getattr(module, "weight", None), "ndim", 0) == 2
 
 
-def _settings(layout: str, block: tuple[int, int], wide: list[str]) -> dict[str, Any]:
-    """The ``quantization_config`` for a model in which the modules ``wide`` are not quantised."""
+def _quantization_config(
+    layout: str, block: tuple[int, int], unquantized: list[str]
+) -> dict[str, Any]:
+    """Describe the file to other libraries. ``unquantized`` names the modules stored as floats."""
     if layout == "gpt-oss":
-        return {"quant_method": "mxfp4", "modules_to_not_convert": wide}
+        return {"quant_method": "mxfp4", "modules_to_not_convert": unquantized}
     if layout in ("fp8_block", "DeepSeek-V4"):
-        own: dict[str, Any] = {"weight_block_size": list(block)}
+        blocks: dict[str, Any] = {"weight_block_size": list(block)}
         if layout == "DeepSeek-V4":
-            own = {"weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
-        usual = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
-        return usual | own | {"modules_to_not_convert": wide}
+            blocks = {"weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
+        fp8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+        return fp8 | blocks | {"modules_to_not_convert": unquantized}
     if layout == "nvfp4":
         return {
             "quant_method": "modelopt",
             "quant_algo": "W4A16_NVFP4",
             "group_size": 16,
-            "ignore": wide,
+            "ignore": unquantized,
         }
     by_group = {"num_bits": 4, "strategy": "group"}
     format, weights = {
@@ -142,5 +153,5 @@ def _settings(layout: str, block: tuple[int, int], wide: list[str]) -> dict[str,
         "format": format,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": wide,
+        "ignore": unquantized,
     }

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moe_ref import MoEConfig, MoELayer, apply_experts, hf
-from moe_ref.hf.checkpoint.block_state import Source
+from moe_ref.hf.checkpoint.source import Source
 from tests.tiny_models import FAMILIES, assert_near, blocks, randomise, tiny, tokens, transformers
 
 PREFIXES = {"mixtral": "block_sparse_moe", "granitemoe": "block_sparse_moe", "deepseek_v4": "ffn"}
@@ -141,10 +141,27 @@ def test_files_that_disagree_or_are_missing_are_named(tmp_path):
         hf.load_layer(tmp_path, "m", SQUARE)
 
 
-@pytest.mark.parametrize("key", ["stored", "put"])
-def test_a_tensor_that_was_taken_is_gone(key):
+@pytest.mark.parametrize("name", ["../outside.safetensors", "{}/outside.safetensors", "a.bin"])
+def test_an_index_may_name_only_safetensors_files_in_its_folder(name, tmp_path):
+    tiny("olmoe", num_hidden_layers=1).save_pretrained(folder := tmp_path / "model")
+    keys = load_file((folder / "model.safetensors").rename(tmp_path / "outside.safetensors"))
+    index = {"weight_map": dict.fromkeys(keys, name.format(tmp_path))}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    for load in (hf.load_model, lambda path: hf.load_layer(path, "model.layers.0.mlp")):
+        with pytest.raises(ValueError, match="must be safetensors files in the model's folder"):
+            load(folder)
+
+
+def test_a_layer_does_not_change_when_its_file_is_overwritten(tmp_path):
+    (model := tiny("granitemoe", num_hidden_layers=1)).save_pretrained(tmp_path)
+    layer, x = hf.load_layer(tmp_path, "model.layers.0.block_sparse_moe"), torch.randn(1, 5, 32)
+    with (path := tmp_path / "model.safetensors").open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert_near(layer(x).output, model.model.layers[0].block_sparse_moe(x))
+
+
+def test_a_tensor_that_was_taken_is_gone():
     source = Source(["stored"], lambda _: torch.ones(2), "m.")
-    source.put("put", torch.zeros(2))
-    assert torch.equal(source.peek(key), source.take((2,), key))
-    with pytest.raises(ValueError, match=rf"the key 'm\.{key}' is missing"):
-        source.peek(key)
+    assert torch.equal(source.peek("stored"), source.take((2,), "stored"))
+    with pytest.raises(ValueError, match=r"the key 'm\.stored' is missing"):
+        source.peek("stored")

@@ -170,7 +170,26 @@ def test_no_scale_is_dropped_or_guessed(layout, change, settings, error, message
         hf.load_experts(tmp_path, "mlp", CONFIG)
 
 
-def test_a_scheme_that_is_never_packed(tmp_path):
-    write(tmp_path, "DeepSeek-V3")
-    with pytest.raises(ValueError, match="packed experts must have scheme"):
-        hf.load_experts(tmp_path, "mlp", CONFIG, scheme="fused")
+@pytest.mark.parametrize("layout", ["DeepSeek-V3", "FP8 rows", "ModelOpt"])
+def test_quantised_stacks(layout, tmp_path):
+    (format, spell), tensors, expected = LAYOUTS[layout], {}, {}
+    for name, shape in (("gate_up_proj", (E, 2 * F, D)), ("down_proj", (E, D, F))):
+        weight = quantize(torch.randn(shape) * torch.rand(E, 1, 1), format)
+        second = None if weight.row_scales is None else weight.row_scales[:, 0]
+        parts = spell(weight.codes, weight.scales, second)
+        parts.pop("input_scale", None)
+        tensors |= {f"experts.{name}{key.removeprefix('weight')}": v for key, v in parts.items()}
+        expected[name] = weight.dequantize()
+    save(tmp_path, tensors)
+    found = hf.load_experts(tmp_path, "mlp", CONFIG, scheme="fused")
+    assert all(found[name].dequantize().equal(expected[name]) for name in expected)
+
+
+def test_four_bit_codes_cannot_be_transposed(tmp_path):
+    weight = quantize(torch.randn(E, D, 2 * F), "mxfp4")
+    save(
+        tmp_path,
+        {"experts.gate_up_proj": weight.codes, "experts.gate_up_proj_scale": weight.scales},
+    )
+    with pytest.raises(ValueError, match=r"must be stored as \[E, out, in\] in mxfp4"):
+        hf.load_experts(tmp_path, "mlp", CONFIG, scheme="fused_transposed")

@@ -178,9 +178,13 @@ def test_fp8_that_is_stored_as_a_stack(transposed, tmp_path):
     model = hf.load_model(tmp_path)
     assert len(packed_in(model)) == 4
     assert_near(model(IDS).logits, expected(IDS).logits)
+    if transposed:  # load_layer knows gpt-oss, whose gate and up rows alternate within a block
+        layer, x = hf.load_layer(tmp_path, "model.layers.1.mlp"), torch.randn(1, 5, 64)
+        assert len(packed_in(layer)) == 2
+        assert_near(layer(x).output, expected.model.layers[1].mlp(x)[0])
 
 
-def test_the_text_part_of_a_model_with_several_senses(tmp_path):
+def test_the_text_part_of_a_multimodal_model(tmp_path):
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
     config = transformers.Qwen3_5MoeConfig(text_config=COMMON | HYBRID, vision_config=vision)
     transformers.Qwen3_5MoeForConditionalGeneration(config).save_pretrained(tmp_path / "wide")

@@ -1,4 +1,4 @@
-"""The shape of the small transformer."""
+"""The sizes and the layer types of the small transformer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -16,19 +16,20 @@ class ModelConfig:
 
     Args:
         vocab_size: V, the number of token ids.
-        num_layers: All the layers, dense ones included and multi-token prediction not.
-        num_heads: Attention heads. The hidden size over this must be an even number.
-        moe: The MoE layers with learned routing. It gives the model its hidden size, and the
-            dense layers their activation.
+        num_layers: The number of layers. It includes the dense ones, but not the
+            multi-token-prediction layer.
+        num_heads: The number of attention heads. Each head must have an even size.
+        moe: The config of the MoE layers with learned routing. It also sets the model's hidden
+            size and the dense layers' activation.
         num_dense_layers: How many leading layers have a plain MLP. ``num_layers`` makes a
             dense model.
-        dense_size: Their width. By default the width that a token uses in an MoE layer,
-            ``top_k * expert_size + shared_expert_size``, so both cost the same FLOPs.
-        num_hash_layers: How many MoE layers, from the first, route by token id. They are
+        dense_size: The width of the dense layers. By default it is the width that a token uses in
+            an MoE layer, ``top_k * expert_size + shared_expert_size``, so that the FLOPs match.
+        num_hash_layers: How many MoE layers, from the first, route by token id. They use
             ``moe`` without its groups, selection bias and balance losses.
-        hash_vocab_size: Rows in their tables: ``vocab_size``, or more if it is padded.
+        hash_vocab_size: The rows in each hash table: ``vocab_size``, or more if it is padded.
         multi_token_prediction: Add one more MoE layer, which predicts the token after next.
-            It never hashes.
+            That layer always uses learned routing.
         pipeline_split: How many layers each pipeline stage holds, such as ``(3, 5)``.
     """
 

@@ -1,0 +1,171 @@
+"""Opening a checkpoint's safetensors files, and accounting for every tensor in them."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_ref._checks import check_type
+from moe_ref._io import download, open_safetensors, read_json
+from moe_ref._tensors import FLOATS, check_tensor
+from moe_ref.presets.quantization import QuantizationConfig, read_quantization, stated_format
+
+_MAX_INDEX_BYTES = 256 * 2**20
+# We quantise weights only, so the scales of activations and of the KV cache are not needed.
+_ACTIVATION_SCALE = re.compile(r"(\.(input|input_global|k|v)_scale|activation_scale|\.qscale_act)$")
+
+
+class Source:
+    """Named tensors, each of which is taken once. One that stays unread is an ignored weight.
+
+    Args:
+        keys: The tensors' names, without ``prefix``.
+        read: Returns the tensor of one of those keys.
+        prefix: What error messages put before a key.
+        quantization: The checkpoint's ``quantization_config``, which states the block sizes.
+    """
+
+    def __init__(
+        self,
+        keys: Iterable[str],
+        read: Callable[[str], Tensor],
+        prefix: str,
+        quantization: QuantizationConfig | None = None,
+    ) -> None:
+        self.unread, self._read = set(keys), read
+        self.prefix, self.quantization = prefix, quantization or {}
+
+    def find(self, *spellings: str) -> str:
+        """Return the first of ``spellings`` that is present and unread."""
+        for key in spellings:
+            if key in self.unread:
+                return key
+        wanted = " or ".join(repr(self.prefix + key) for key in spellings)
+        raise ValueError(f"the key {wanted} is missing")
+
+    def peek(self, *spellings: str) -> Tensor:
+        """Return a tensor, and leave it unread."""
+        return self._read(self.find(*spellings))
+
+    def take(
+        self,
+        shape: Sequence[int] | None,
+        *spellings: str,
+        dtypes: Sequence[torch.dtype] | None = FLOATS,
+    ) -> Tensor:
+        """Return a tensor, after checking its shape and dtype. ``None`` allows any."""
+        key = self.find(*spellings)
+        tensor = self._read(key)
+        check_tensor(self.prefix + key, tensor, shape, dtypes)
+        self.unread.remove(key)
+        return tensor
+
+    def check_all_taken(self, under: tuple[str, ...] = ("",)) -> None:
+        if unread := sorted(self.prefix + key for key in self.unread if key.startswith(under)):
+            more = f" and {len(unread) - 3} more" if len(unread) > 3 else ""
+            raise ValueError(f"the config has no place for the keys {unread[:3]}{more}")
+
+
+class CheckpointFiles:
+    """A model's folder, or one ``.safetensors`` file. Pickled weights are never read.
+
+    Args:
+        path: The folder or the file.
+        prefix: Read only the keys that start with this. The other shards need not exist.
+        hub_name: If the folder is a snapshot in the hub's cache, the model to download from.
+    """
+
+    def __init__(self, path: Path, prefix: str = "", hub_name: str | None = None) -> None:
+        self.path, self.prefix, self._hub_name = path, prefix, hub_name
+        self.folder = path if path.is_dir() else path.parent
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The parsed ``config.json``. It is empty if there is no such file."""
+        path = self.folder / "config.json"
+        return read_json(path) if path.exists() else {}
+
+    def quantization(self) -> QuantizationConfig:
+        """The ``quantization_config``, which may be empty. An unknown scheme raises."""
+        quantization = read_quantization(self.config, self.folder)
+        stated_format(quantization)
+        return quantization
+
+    def open(self, copy: bool = False) -> Source:
+        """Map the files into memory. Without ``copy``, the tensors are views of the files."""
+        files = self.open_shards()
+        keys = [
+            key.removeprefix(self.prefix)
+            for key in files
+            if key.startswith(self.prefix) and not _ACTIVATION_SCALE.search(key)
+        ]
+
+        def read(key: str) -> Tensor:
+            tensor = files[self.prefix + key].get_tensor(self.prefix + key)
+            return tensor.clone() if copy else tensor
+
+        is_quantized = any("scale" in key or "qweight" in key for key in keys)
+        return Source(keys, read, self.prefix, self.quantization() if is_quantized else None)
+
+    def open_shards(self) -> dict[str, Any]:
+        """For each key, the open file that holds it."""
+        files: dict[str, Any] = {}
+        path_of: dict[str, Path] = {}
+        for path in self._shards:
+            file = open_safetensors(path)
+            for key in file.keys():  # noqa: SIM118 (the file is not iterable)
+                if key in files and not files[key].get_tensor(key).equal(file.get_tensor(key)):
+                    raise ValueError(f"{key} has one value in {path_of[key]} and another in {path}")
+                files[key], path_of[key] = file, path
+        return files
+
+    @cached_property
+    def _shards(self) -> list[Path]:
+        if not self.path.is_dir():
+            return [self.path]
+        if not (paths := self._shards_by_name() or sorted(self.folder.glob("*.safetensors"))):
+            raise ValueError(
+                f"{self._hub_name or self.folder} must hold .safetensors files; pickled weights "
+                "are not read"
+            )
+        return paths
+
+    def _shards_by_name(self) -> list[Path]:
+        """The files that transformers would load, in its order of preference."""
+        if named := self.config.get("transformers_weights"):
+            (path,) = self._require([str(named)])
+        else:
+            # Saving one file over a sharded model leaves the old index behind, so the file wins.
+            single, index = self._fetch(["model.safetensors", "model.safetensors.index.json"])
+            path = single if single.exists() else index
+        if not path.exists():
+            return []
+        if path.suffix == ".safetensors":
+            return [path]
+        shard_of: Any = read_json(path, _MAX_INDEX_BYTES).get("weight_map")
+        check_type(f"weight_map in {path}", shard_of, dict)
+        names = {str(name) for key, name in shard_of.items() if key.startswith(self.prefix)}
+        return self._require(sorted(names))
+
+    def _require(self, names: list[str]) -> list[Path]:
+        """The files that a config or an index names. It may not name one outside the folder."""
+        for name in names:
+            inside = not Path(name).is_absolute() and ".." not in Path(name).parts
+            if not inside or not name.endswith((".safetensors", ".index.json")):
+                raise ValueError(
+                    f"weights must be safetensors files in the model's folder, got {name}"
+                )
+        paths = self._fetch(names)
+        if missing := [path for path in paths if not path.exists()]:
+            raise FileNotFoundError(f"the model's weights are in {missing[0]}, which is missing")
+        return paths
+
+    def _fetch(self, names: list[str]) -> list[Path]:
+        if self._hub_name and names:
+            # A snapshot is named after its commit, so the weights match the config that we read.
+            download(self._hub_name, names, revision=self.folder.name)
+        return [self.folder / name for name in names]
