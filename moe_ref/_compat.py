@@ -1,10 +1,12 @@
 """Every use of another library's private API. ``tests/test_compat.py`` fails if one goes away."""
 
 import copy
+import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -97,14 +99,47 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
-def running_node() -> tuple[int, str]:
-    """The number and the name of the node that backward is at."""
+def running_node_number() -> int:
+    """The number of the node that the backward pass is running, or -1."""
     node = torch._C._current_autograd_node()
-    return (-1, "") if node is None else (node._sequence_nr(), node.name())
+    return -1 if node is None else node._sequence_nr()
+
+
+class Checkpoints(NamedTuple):
+    """The activation checkpoints around the running code."""
+
+    recording: list[Any]  # those in their first run, which backward may repeat
+    repeating: Any  # the one that backward is repeating now, or None
+
+
+def enclosing_checkpoints() -> Checkpoints:
+    """Read the activation checkpoints off the call stack, as PyTorch has no API for them.
+
+    A checkpoint is identified by the object that links its first run to its recomputation. For a
+    reentrant one, PyTorch's or another library's, that is the ``ctx`` of its autograd function.
+    For a non-reentrant one, it is PyTorch's ``_CheckpointFrame``.
+    """
+    recording, frame = [], inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        in_torch = frame.f_globals is vars(torch.utils.checkpoint)
+        if in_torch and code.co_name == "checkpoint" and "gen" in frame.f_locals:
+            recording.append(frame.f_locals["gen"].gi_frame.f_locals["new_frame"])
+        elif in_torch and code.co_name == "unpack_hook":
+            return Checkpoints(recording, frame.f_locals["frame"])
+        elif code.co_varnames[:1] == ("ctx",):
+            ctx = frame.f_locals.get("ctx")
+            if isinstance(ctx, torch.autograd.function.BackwardCFunction):
+                if code.co_name == "backward":
+                    return Checkpoints(recording, ctx)
+                if code.co_name == "forward":
+                    recording.append(ctx)
+        frame = frame.f_back
+    return Checkpoints(recording, None)
 
 
 def experts_activation(experts: Any) -> Callable[[Tensor], Tensor]:
-    """A transformers experts module's function from its first projection to its second's input."""
+    """The function that a transformers experts module applies between its two projections."""
     return experts._apply_gate if experts.has_gate else experts.act_fn
 
 
@@ -178,7 +213,7 @@ def experts_implementation(experts: Any) -> str | None:
 
 
 def activation_parts(experts: Any) -> tuple[Any, ...]:
-    """What a user may have put in the place of an experts module's activation. Quick to read."""
+    """The attributes through which a user can replace an experts module's activation."""
     own = vars(experts)
     return experts._modules.get("act_fn"), own.get("act_fn"), own.get("_apply_gate")
 
@@ -205,8 +240,25 @@ def offload_hook(module: torch.nn.Module) -> Any:
     return next((hook for hook in hooks if getattr(hook, "offload", False)), None)
 
 
+def store_offloaded_weight(hook: Any, name: str, weight: Tensor) -> None:
+    """Make accelerate's ``hook`` load ``weight`` from now on. The checkpoint's files stay as is."""
+    from accelerate.utils import offload_weight  # type: ignore[import-untyped]
+
+    store = hook.weights_map
+    if torch.equal(store[name].to(weight), weight):
+        return
+    while hasattr(store, "prefix"):  # a module's store is a window onto the whole model's
+        store, name = store.dataset, store.prefix + name
+    in_memory = getattr(store, "state_dict", store)
+    if name in in_memory or store.save_folder is None:
+        in_memory[name] = weight
+    else:
+        offload_weight(weight, name, store.save_folder, store.index)
+
+
 def replace_lora_activation(lora_layers: Any, replacement: Callable[[Any], Any]) -> None:
     """Wrap the method in which PEFT adds an adapter to a parameter for the length of a call."""
     wrapper = getattr(lora_layers, "ParamWrapper", None)
-    if wrapper is not None and hasattr(wrapper, "get_delta_factors"):  # else PEFT's way stands
+    # A release that cannot hand over A and B keeps forming W + BA, which is slower but right.
+    if wrapper is not None and hasattr(wrapper, "get_delta_factors"):
         wrapper._activate_lora = replacement(wrapper._activate_lora)

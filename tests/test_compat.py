@@ -1,12 +1,13 @@
 """Each private API that the package leans on still does what we need of it."""
 
-from pathlib import Path
+import inspect
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp.fully_sharded_data_parallel import FSDP_WRAPPED_MODULE
+from torch.utils.checkpoint import checkpoint
 
 from moe_ref import _compat
 
@@ -78,12 +79,29 @@ def test_where_backward_is():
 
     def hook(_):
         _compat.after_backward(lambda: seen.append("ended"))
-        seen.extend([_compat.running_backward() is not None, _compat.running_node()])
+        seen.extend([_compat.running_backward() is not None, _compat.running_node_number()])
 
     y.register_hook(hook)
     y.backward()
-    assert seen == [True, (number, "ExpBackward0"), "ended"]
+    assert seen == [True, number, "ended"]
     assert _compat.running_backward() is None
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_is_linked_to_its_first_run(reentrant):
+    x, seen = torch.ones(1, requires_grad=True), []
+
+    def square(x):
+        seen.append(_compat.enclosing_checkpoints())
+        return x * x
+
+    ys = [checkpoint(square, x, use_reentrant=reentrant) for _ in range(2)]
+    for y in ys:
+        y.backward()
+    (first,), (second,) = (each.recording for each in seen[:2])
+    assert first is not second
+    assert seen == [([first], None), ([second], None), ([], first), ([], second)]
+    assert _compat.enclosing_checkpoints() == ([], None)
 
 
 def test_forward_hooks_are_copied():
@@ -137,13 +155,17 @@ def test_a_tensor_subclass_can_tell_what_an_operator_writes_to():
 
 def test_private_names_in_transformers_source():
     """tests/hf/test_ranks.py and test_every_family.py run what these names stand for."""
-    transformers = pytest.importorskip("transformers")
-    root = Path(transformers.__file__).parent
-    assert "module._is_hooked = True" in (root / "distributed/tensor_parallel.py").read_text(
-        "utf-8"
-    )
-    experts = (root / "integrations/moe.py").read_text("utf-8")
-    assert ("has_post_expert_norm" in experts) == ("._apply_post_expert_norm(" in experts)
+    moe = pytest.importorskip("transformers.integrations.moe")
+    parallel = pytest.importorskip("transformers.distributed.tensor_parallel")
+    assert "module._is_hooked = True" in inspect.getsource(parallel)
+
+    # A flag that is new or renamed changes what the experts compute, and we would ignore it.
+    flags = set(inspect.signature(moe.use_experts_implementation).parameters)
+    flags -= {"experts_class", "experts_interface"}
+    always = {"has_gate", "has_bias", "is_transposed", "is_concatenated"}
+    assert flags in (always, always | {"has_post_expert_norm"})  # older releases have no norm
+    calls_the_norm = "._apply_post_expert_norm(" in inspect.getsource(moe)
+    assert calls_the_norm == ("has_post_expert_norm" in flags)
 
 
 def test_offloaded_weights_are_found():

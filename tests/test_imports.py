@@ -45,6 +45,83 @@ except ValueError as error:
     assert "backend='triton' cannot run: it needs Triton" in message
 
 
+def test_recording_a_plain_layer_loads_neither_hf_nor_transformers():
+    loaded = run("""
+import sys, torch, moe_ref
+layer = moe_ref.MoELayer(moe_ref.MoEConfig(8, 4, 4, 2))
+with moe_ref.record_routing(layer):
+    layer(torch.randn(5, 8))
+print(*sys.modules)
+""")
+    assert not {"moe_ref.hf", "transformers", "peft"} & set(loaded.split())
+
+
+def test_hf_imports_and_upcycles_where_transformers_is_missing():
+    run("""
+import sys
+sys.modules.update(transformers=None, peft=None)
+from torch import nn
+from moe_ref import hf
+hf.upcycle(nn.Sequential(nn.Linear(8, 4), nn.ReLU(), nn.Linear(4, 8)), 4, 2)
+""")
+
+
+USE_OURS = """
+import torch, moe_ref, moe_ref.hf
+layer = moe_ref.MoELayer(moe_ref.MoEConfig(8, 4, 4, 2))
+with moe_ref.record_routing(layer):
+    layer(torch.randn(5, 8))
+"""
+IMPORT_THEIRS = "import peft, transformers.integrations.peft, transformers.modeling_utils\n"
+CHECK_PATCHES = """
+import pathlib, sys
+import transformers
+
+def patched():
+    # The functions and methods of PEFT and transformers whose code is in our package.
+    found, ours = set(), str(pathlib.Path(moe_ref.__file__).parent)
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in ("peft", "transformers"):
+            classes = [each for each in vars(module).values() if issubclass(type(each), type)]
+            for owner in (module, *classes):
+                for key, value in vars(owner).items():
+                    value = value.__func__ if type(value) in (classmethod, staticmethod) else value
+                    if type(value) is type(patched) and value.__code__.co_filename.startswith(ours):
+                        found.add(f"{owner.__name__}.{key}")
+    return found
+
+owners = [getattr(finder, "__module__", "") for finder in sys.meta_path]
+assert not any(owner.startswith("moe_ref") for owner in owners), owners
+assert patched() == set(), patched()
+
+# The backend can be selected by name, which patches nothing either.
+config = transformers.MixtralConfig(
+    vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1
+)
+model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="moe_ref")
+model(torch.tensor([[1, 2]]))
+assert hasattr(model.model.layers[0].mlp.experts, "_moe_ref_recognised") and not patched()
+
+lora = peft.tuners.lora.layer.ParamWrapper
+original = lora._activate_lora
+moe_ref.hf.use_backend(moe_ref.hf.use_backend(model))
+assert patched() == {"ParamWrapper._activate_lora"}, patched()
+assert lora._activate_lora.__wrapped__ is original
+moe_ref.hf.convert(model)
+guards = {"PeftModel.from_pretrained", "PeftModel.load_adapter", "PeftAdapterMixin.load_adapter"}
+assert patched() == {"ParamWrapper._activate_lora"} | guards, patched()
+"""
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_only_use_backend_and_convert_patch_other_libraries(ours_first):
+    pytest.importorskip("peft")
+    unchanged = "import sys; finders = list(sys.meta_path)\n{}assert sys.meta_path == finders\n"
+    # transformers adds a finder of its own, so the lists can be compared only once it is imported.
+    start = USE_OURS + IMPORT_THEIRS if ours_first else IMPORT_THEIRS + unchanged.format(USE_OURS)
+    run(start + CHECK_PATCHES)
+
+
 def test_every_public_name_resolves():
     assert all(getattr(moe_ref, name).__name__ == name for name in moe_ref.__all__)
     assert set(moe_ref.__all__) <= set(dir(moe_ref))

@@ -21,10 +21,10 @@ from rich.table import Table
 from torch import Tensor
 
 from moe_ref._io import import_extra, stream_text, write_atomically
+from moe_ref._models import LayerRun, RoutedLayer, find_layers
 from moe_ref.cli.common import choose_ranks, printable
 from moe_ref.cli.report import findings, render
 from moe_ref.control.calibration import default_min_rows
-from moe_ref.control.layers import LayerRun, RoutedLayer, find_layers
 from moe_ref.hf import use_backend
 from moe_ref.hf.checkpoint.whole_model import ModelLoader
 from moe_ref.routing import count_load, load_stats
@@ -202,7 +202,7 @@ def _route(
         )
         task = bar.add_task("Routing tokens", total=len(ids))
         for layer in find_layers(model):
-            stack.enter_context(layer.watched(note))
+            stack.enter_context(layer.on_run(note))
         for number, chunk in enumerate(ids.split(window)):
             inputs = torch.cat([chunk.new_tensor(start), chunk])[None].to(model.device)
             model.base_model(input_ids=inputs, use_cache=False)  # the head is not needed

@@ -7,10 +7,9 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from moe_ref.control.batches import LayerInput
-from moe_ref.control.layers import RoutedLayer, find_layers
-from moe_ref.control.offload import loaded
-from moe_ref.control.tracking import Tracker
+from moe_ref._models import LayerInput, RoutedLayer, Tracker, find_layers
+from moe_ref._models.hooks import weights_loaded
+from moe_ref._models.transformers_block import is_sharded
 
 Observer = Callable[[str, int | Literal["shared"], str, Tensor], object]
 
@@ -21,7 +20,7 @@ def bypass_routing(model: nn.Module, observer: Observer) -> AbstractContextManag
     It is called as ``observer(layer_name, expert, projection, rows)``, one expert at a time:
     with ``"gate_up"`` and rows ``[n, D]``, then with ``"down"`` and rows ``[n, F]``. A shared
     expert comes once, as ``expert="shared"``. The rows are copies with no gradient, and the
-    model's output keeps every bit.
+    model's output does not change by a single bit.
     """
     if not callable(observer):
         raise TypeError(f"observer must be callable, got {observer!r}")
@@ -36,7 +35,10 @@ def observe_experts(
     bypass: bool,
     on_tokens: Callable[[str, Tensor], object] | None = None,
 ) -> Iterator[None]:
-    """Show each expert's rows: all real tokens with ``bypass``, else those routed to it."""
+    """Pass each expert's rows to ``observer``: those routed to it, or with ``bypass`` all of them.
+
+    ``on_tokens`` is given a layer's name and its real tokens, once for each run.
+    """
     tracker = Tracker(model, layers)
 
     def real_rows(name: str, given: LayerInput) -> Tensor:
@@ -44,8 +46,8 @@ def observe_experts(
         return real_T if given.token_mask is None else real_T & given.token_mask.flatten()
 
     def feed(layer: RoutedLayer, given: LayerInput, kept_TK: Tensor) -> None:
-        with loaded(layer.experts):
-            _check_whole(layer)
+        with weights_loaded(layer.experts):
+            _check_plain_weights(layer)
             weights = layer.weights()
         real_T = real_rows(layer.name, given)
         x_TD, ids_TK = given.x.flatten(0, -2)[real_T], kept_TK[real_T]
@@ -63,15 +65,15 @@ def observe_experts(
 
     with tracker.following(), ExitStack() as stack:
         for layer in layers:
-            stack.enter_context(layer.experts_watched(functools.partial(feed, layer)))
-            stack.enter_context(layer.shared_watched(functools.partial(feed_shared, layer)))
+            stack.enter_context(layer.on_experts_call(functools.partial(feed, layer)))
+            stack.enter_context(layer.on_shared_expert_call(functools.partial(feed_shared, layer)))
         yield
 
 
-def _check_whole(layer: RoutedLayer) -> None:
+def _check_plain_weights(layer: RoutedLayer) -> None:
     first = layer.stored_weights()[0]
-    if hasattr(first, "placements") or not first.dtype.is_floating_point:
+    if is_sharded(first) or not first.dtype.is_floating_point:
         raise ValueError(
-            f"the experts of {layer.name!r} must be whole floating-point tensors, got "
+            f"the experts of {layer.name!r} must be plain floating-point tensors, got "
             f"{type(first).__name__} of {first.dtype}; use the model unsharded and unquantised"
         )

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from moe_ref._checks import check_choice, check_int, check_type
+from moe_ref._models import RoutedLayer, find_layers
+from moe_ref._models.batches import check_batches, evaluating
+from moe_ref._models.hooks import compilation_suspended, weights_loaded
 from moe_ref._tensors import at_least_fp32, without_autocast
+from moe_ref.control.blockwise import BlockRunner
 from moe_ref.control.bypass import observe_experts
-from moe_ref.control.layers import RoutedLayer, find_layers
-from moe_ref.control.offload import loaded
 from moe_ref.control.override import override_routing
-from moe_ref.control.patching import eagerly
-from moe_ref.control.stepping import Stepper
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class LayerStatistics:
         name: The layer's name.
         weights: The model's own weights, as ``[E, out, in]`` views. Write to them to quantise.
         hessians: ``[E, in, in]`` in fp32: the sum of ``x xᵀ`` over an expert's rows. Under
-            bypass, ``"gate_up"`` is one matrix seen E times, so do not change it in place.
+            bypass, all E experts share one ``"gate_up"`` matrix, so do not change it in place.
         shared_hessians: ``[in, in]`` for the shared expert; empty if there is none.
         rows: ``[E]`` int64, the rows that each expert saw.
         starved: The experts that saw fewer than ``min_rows``.
@@ -82,8 +82,8 @@ def calibrate(
         layers: The names of the layers to calibrate; by default all.
         min_rows: An expert with fewer rows is starved. By default 0.5% of the tokens.
         wait_for_layer_completion: Finish and free a layer before the next starts. If false,
-            ``finish`` runs in a second thread meanwhile: the same result, sooner, with two
-            layers' Hessians in memory.
+            ``finish`` runs in a second thread while the next layer collects its statistics. The
+            result is the same and comes sooner, but two layers' Hessians are in memory at once.
         propagate_error: Feed each layer the output of the finished layers before it, not of the
             original ones. It costs a second pass, and has to wait for each layer.
     """
@@ -93,21 +93,18 @@ def calibrate(
     waiting = _chosen_layers(found, layers)
     reports: list[Future[dict[str, LayerReport]]] = []
 
-    with ExitStack() as stack, ThreadPoolExecutor(max_workers=1) as worker, torch.no_grad():
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-        model.eval()
-        stack.enter_context(eagerly())
-        stepper = Stepper(model, found, batches)  # its trial run needs no override
+    with evaluating(model), ExitStack() as stack, ThreadPoolExecutor(max_workers=1) as worker:
+        stack.enter_context(compilation_suspended())
+        runner = BlockRunner(model, found, batches)  # it runs one batch, which needs no override
         if routing not in ("native", "bypass"):
             stack.enter_context(override_routing(model, routing))
 
-        for index, block in enumerate(stepper.blocks):
-            inside = [layer for layer in waiting if block in (layer.module, *layer.holders)]
+        for index, block in enumerate(runner.blocks):
+            inside = [layer for layer in waiting if block in (layer.module, *layer.ancestors)]
             waiting = [layer for layer in waiting if layer not in inside]
             sums = _Sums(inside, bypass=routing == "bypass")
             with observe_experts(model, inside, sums.add, sums.bypass, sums.add_tokens):
-                stepper.run(index)
+                runner.run(index)
             if reports:
                 reports[-1].result()  # so that at most one layer is being finished
             if wait_for_layer_completion:
@@ -118,11 +115,13 @@ def calibrate(
             if not waiting:
                 break
             if propagate_error and inside:
-                stepper.run(index)
-            stepper.keep()
+                runner.run(index)
+            runner.advance()
         done = {name: report for future in reports for name, report in future.result().items()}
     if missed := [layer.name for layer in waiting if layers is not None or not done]:
-        raise ValueError(f"the layers to calibrate must run in a call, got no run of {missed}")
+        raise ValueError(
+            f"the layers to calibrate must run when the model is called, got no run of {missed}"
+        )
     return done
 
 
@@ -131,7 +130,7 @@ def default_min_rows(tokens: int) -> int:
 
 
 class _Sums:
-    """The running sums of the MoE layers in one block."""
+    """The Hessians and row counts of the MoE layers in one block, summed over the batches."""
 
     def __init__(self, layers: list[RoutedLayer], bypass: bool) -> None:
         self.layers, self.bypass = layers, bypass
@@ -173,12 +172,12 @@ class _Sums:
             shared = {key: h[0] for key, h in self.shared.pop(name).items()}
             result = None
             if finish is not None:
-                with loaded(layer.block, keep_changes=True):
+                with weights_loaded(layer.block, keep_changes=True):
                     first, down = layer.stored_weights()
                     if down.is_meta:
                         raise ValueError(
-                            f"the experts of {name!r} must be in memory or be offloaded by "
-                            "themselves, got ones that only a module around them loads"
+                            f"the experts of {name!r} must be in memory or have an offload hook of "
+                            "their own, but only a module around them loads their weights"
                         )
                     weights = {"gate_up": first.detach(), "down": down.detach()}
                     result = finish(LayerStatistics(name, weights, routed, shared, rows, starved))
@@ -189,8 +188,7 @@ class _Sums:
 def _check_arguments(
     batches: Iterable[Any], finish: object, routing: int | str, min_rows: int | None
 ) -> list[Any]:
-    if isinstance(batches, Tensor) or hasattr(batches, "keys"):
-        raise TypeError(f"batches must be a list of batches, got one {type(batches).__name__}")
+    check_batches(batches)
     if finish is not None and not callable(finish):
         raise TypeError(f"finish must be callable or None, got {finish!r}")
     if isinstance(routing, str):

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from moe_ref._checks import check_choice, check_int
-from moe_ref.control.layers import entry_points, find_layers
-from moe_ref.control.patching import again_in_backward
+from moe_ref._models.hooks import reinstalled_in_backward
+from moe_ref._models.search import entry_points, find_layers
 
 
 @contextmanager
@@ -15,8 +15,8 @@ def override_routing(model: nn.Module, top_k: int | str) -> Iterator[None]:
     """Route with another K: a number, or ``"all"`` for every expert of each layer.
 
     Group limits are lifted. Hash layers are left alone, as their tables have K columns. The
-    output changes, and with it the input of every later layer; :func:`bypass_routing` does not.
-    A router of your own must read its K from an int attribute ``top_k``.
+    output changes, and with it the input of every later layer. To leave them unchanged, use
+    :func:`bypass_routing`. A router of your own must read its K from an int attribute ``top_k``.
     """
     if isinstance(top_k, str):
         check_choice("top_k, if not a number,", top_k, ("all",))
@@ -25,7 +25,9 @@ def override_routing(model: nn.Module, top_k: int | str) -> Iterator[None]:
     layers = find_layers(model)
     choosing = [layer for layer in layers if layer.hash_table is None]
     if not choosing:
-        raise ValueError("override_routing needs a layer that chooses, got only hash layers")
+        raise ValueError(
+            "override_routing needs a layer that routes by score, got only hash layers"
+        )
 
     def install(stack: ExitStack) -> None:
         for layer in choosing:
@@ -33,6 +35,6 @@ def override_routing(model: nn.Module, top_k: int | str) -> Iterator[None]:
             stack.enter_context(layer.with_top_k(slots))
 
     with ExitStack() as stack:
-        stack.enter_context(again_in_backward(entry_points(model, layers), install))
+        stack.enter_context(reinstalled_in_backward(entry_points(model, layers), install))
         install(stack)
         yield

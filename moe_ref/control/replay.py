@@ -1,97 +1,148 @@
-"""Sending tokens to the experts in a trace, with the weights that the router gives now."""
+"""Sending tokens to the experts in a trace, with the weights that the router gives now.
 
+In a forward pass, a layer looks up its ids in the trace by sample and position. Activation
+checkpointing later repeats the layer without the model's call, which held those positions. So each
+checkpoint keeps the ids of its first run, and its recomputation reads them back in the same order.
+"""
+
+import math
 import re
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from moe_ref._checks import check_type
-from moe_ref.control.batches import LayerInput
-from moe_ref.control.layers import Choice, RoutedLayer, find_layers
-from moe_ref.control.patching import again_in_backward, eagerly, recomputing
-from moe_ref.control.reading import TraceReader
-from moe_ref.control.recall import FirstRun, recall
+from moe_ref._compat import (
+    enclosing_checkpoints,
+    next_node_number,
+    running_backward,
+    running_node_number,
+)
+from moe_ref._models import LayerInput, RoutedLayer, Tracker, find_layers
+from moe_ref._models.batches import UNKNOWN_TOKEN, Batch, BatchSlice
+from moe_ref._models.hooks import compilation_suspended, recomputing, reinstalled_in_backward
+from moe_ref._models.layers import Choice
 from moe_ref.control.trace import RoutingTrace
-from moe_ref.control.tracking import Tracker
 
 
 @contextmanager
 def replay_routing(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
     """Make every router choose the ids in ``trace``. Weights are recomputed, so it still learns.
 
-    Calls take the trace's samples in order, in batches of any size and with any padding, or
-    packed into rows with ``position_ids``, and start again after the last. Other layers, sizes,
-    tokens or lengths raise; so does leaving the block with part of the trace unused.
-    ``backward()`` may come after the block.
+    Calls take the trace's samples in order, and start again after the last sample. The batches may
+    have any size and any padding, or be packed into rows with ``position_ids``. If the layers,
+    sizes, tokens or lengths differ from the trace's, the call raises. Leaving the block with part
+    of the trace unused raises too. ``backward()`` may come after the block.
     """
     check_type("trace", trace, RoutingTrace)
     layers = [replace(layer, name=_name_in(trace, layer)) for layer in find_layers(model)]
     _check_layers(layers, trace)
-    tracker, reader = Tracker(model, layers), TraceReader(trace)
-    replayed = [_ReplayedLayer(layer, tracker, reader) for layer in layers]
+    replay = _Replay(Tracker(model, layers), _TraceReader(trace), next_node_number())
 
     def install(stack: ExitStack) -> None:
-        stack.enter_context(eagerly())
-        for each in replayed:
-            stack.enter_context(_steering(each))
+        stack.enter_context(compilation_suspended())
+        for layer in layers:
+            stack.enter_context(_replaying(layer, replay))
 
-    with tracker.following(), again_in_backward(tracker.entries, install), ExitStack() as stack:
+    with ExitStack() as stack:
+        stack.callback(replay.end)
+        stack.enter_context(replay.tracker.following())
+        stack.enter_context(reinstalled_in_backward(replay.tracker.entries, install))
         install(stack)
         yield
-    reader.check_finished()
+    replay.reader.check_finished()
 
 
-class _ReplayedLayer:
-    def __init__(self, layer: RoutedLayer, tracker: Tracker, reader: TraceReader) -> None:
-        self.layer, self.tracker, self.reader = layer, tracker, reader
-        self.runs: list[FirstRun] = []
+@dataclass(eq=False)
+class _Replay:
+    """One ``with replay_routing`` block."""
 
-    def look_up(self, given: LayerInput) -> Choice | None:
-        x, layer = given.x, self.layer
+    tracker: Tracker
+    reader: "_TraceReader"
+    first_node: int  # the numbers of the autograd nodes that were made inside the block
+    end_node: float = math.inf
+
+    def end(self) -> None:
+        self.end_node = next_node_number()
+
+    def made_running_node(self) -> bool:
+        return self.first_node <= running_node_number() < self.end_node
+
+    def look_up(self, layer: RoutedLayer, given: LayerInput) -> Choice | None:
         if (found := self.reader.read(self.tracker.locate(layer.name, given))) is None:
             return None
-        ids_TK, free_T = found  # padding is free, and so is a token that was never run
+        # The router chooses for padding, and for a token that the sampler never ran.
+        ids_TK, free_T = found
         if not layer.may_choose_none(ids_TK.shape[1]):
             free_T |= (ids_TK == layer.num_experts).all(dim=-1)
-        choice = Choice(ids_TK.to(x.device), free_T.to(x.device) if free_T.any() else None)
-        if self.tracker.generation is None and not torch.is_inference_mode_enabled():
-            self.runs.append(FirstRun.of(x, choice))
-        return choice
+        device = given.x.device
+        return Choice(ids_TK.to(device), free_T.to(device) if free_T.any() else None)
 
 
-# A backward pass may bring back several replays of one module. They share a hook, so that a
-# checkpoint's second run is matched against the first runs of them all.
-_STEERED: dict[nn.Module, tuple[list[_ReplayedLayer], ExitStack]] = {}
+@dataclass
+class _FirstRun:
+    """The choices that each layer was given in the first run of one activation checkpoint."""
+
+    choices: dict[nn.Module, list[Choice | None]] = field(default_factory=lambda: defaultdict(list))
+    repeated: Counter[tuple[nn.Module, int | None]] = field(default_factory=Counter)
+
+    def next_choice(self, module: nn.Module) -> Choice | None:
+        key = module, running_backward()  # a retained graph is recomputed in each backward pass
+        self.repeated[key] += 1
+        return self.choices[module][self.repeated[key] - 1]
+
+
+# The keys are checkpoints, so the ids are freed together with the autograd graph.
+_FIRST_RUNS: weakref.WeakKeyDictionary[object, _FirstRun] = weakref.WeakKeyDictionary()
+
+# Several replays of one layer are active if blocks nest, or if one backward pass covers several
+# blocks. They share one hook, so that each run of the layer is given exactly one choice.
+_ACTIVE: dict[nn.Module, tuple[list[tuple[RoutedLayer, _Replay]], ExitStack]] = {}
 
 
 @contextmanager
-def _steering(replayed: _ReplayedLayer) -> Iterator[None]:
-    module = replayed.layer.module
-    active, hook = _STEERED.get(module, ([], ExitStack()))
-    asked: set[tuple[object, ...]] = set()
-
-    def choose(given: LayerInput) -> Choice | None:
-        if not recomputing():
-            return active[-1].look_up(given)
-        return recall([run for each in set(active) for run in each.runs], given.x, asked)
-
-    if not active:
-        hook.enter_context(replayed.layer.steered(choose))
-        _STEERED[module] = active, hook
-    active.append(replayed)
+def _replaying(layer: RoutedLayer, replay: _Replay) -> Iterator[None]:
+    active, hook = _ACTIVE.setdefault(layer.module, ([], ExitStack()))
+    active.append((layer, replay))
     try:
+        if len(active) == 1:
+            hook.enter_context(layer.with_forced_ids(lambda given: _choose(active, given)))
         yield
     finally:
-        active.remove(replayed)
+        active.remove((layer, replay))
         if not active:
-            _STEERED.pop(module)[1].close()
+            del _ACTIVE[layer.module]
+            hook.close()
+
+
+def _choose(active: list[tuple[RoutedLayer, _Replay]], given: LayerInput) -> Choice | None:
+    """The ids for one run of a layer: the trace's, or in a recomputation those of the first run."""
+    layer, replay = active[-1]
+    recording, repeating = enclosing_checkpoints()
+    first_run = None if repeating is None else _FIRST_RUNS.get(repeating)
+    if not recomputing():
+        choice = replay.look_up(layer, given)
+    elif first_run is not None and layer.module in first_run.choices:
+        choice = first_run.next_choice(layer.module)
+    elif any(each.made_running_node() for _, each in active):
+        raise RuntimeError(
+            f"{layer.name!r} ran during backward(), but replay_routing cannot tell which forward "
+            "pass it repeats; recompute it with torch.utils.checkpoint.checkpoint"
+        )
+    else:
+        choice = None  # the first run was outside any replay, so the router chooses again
+    for checkpoint in recording:
+        _FIRST_RUNS.setdefault(checkpoint, _FirstRun()).choices[layer.module].append(choice)
+    return choice
 
 
 def _name_in(trace: RoutingTrace, layer: RoutedLayer) -> str:
-    """Older traces of a PEFT model have the wrappers in their names."""
+    """The layer's name in ``trace``. Stored traces of a PEFT model may include PEFT's wrappers."""
     wrapped = re.compile(rf"base_model\.model\.{re.escape(layer.name)}(\.experts(\.base_layer)*)?")
     return next(filter(wrapped.fullmatch, trace.num_experts), layer.name)
 
@@ -104,4 +155,94 @@ def _check_layers(layers: list[RoutedLayer], trace: RoutingTrace) -> None:
             raise ValueError(
                 f"trace must have the model's layers: {name!r} has {present.get(name, 'no')} "
                 f"experts in the model, got {recorded.get(name, 'no')} experts in the trace"
+            )
+
+
+class _TraceReader:
+    """Hands out a trace's samples, in order, to the batches that the model is called on."""
+
+    def __init__(self, trace: RoutingTrace) -> None:
+        self.trace, self.offsets = trace, trace.lengths.cumsum(0) - trace.lengths
+        self.batch: Batch | None = None
+        self.samples = range(0)  # the samples in the current batch
+        self.first_B = torch.zeros(0)  # the first sample in each row of that batch
+        self.packed_B = torch.zeros(0)  # whether the row holds several samples
+
+    def read(self, where: BatchSlice) -> tuple[Tensor, Tensor] | None:
+        """The ids of one run, ``[T, K]``, and which of its rows the trace does not cover."""
+        trace, key, (rows, known_T) = self.trace, where.key, self._rows(where)
+        if key not in trace.num_experts:
+            raise ValueError(f"trace must hold every run of a layer, got none for {key!r}")
+        if (recorded := trace.expert_ids.get(key)) is None:
+            return None
+        ids_TK = torch.full((len(known_T), recorded.shape[1]), trace.num_experts[key])
+        ids_TK[known_T] = recorded[rows]
+        return ids_TK, ~known_T
+
+    def check_finished(self) -> None:
+        self._check_lengths(complete=True)
+        if 0 < self.samples.stop < len(self.trace):
+            raise ValueError(
+                f"trace has {len(self.trace)} samples, got only {self.samples.stop}; "
+                "use trace.select(...) to replay a part"
+            )
+
+    def _rows(self, where: BatchSlice) -> tuple[Tensor, Tensor]:
+        """The trace's rows for the tokens that it covers, and which tokens those are."""
+        if where.batch is not self.batch:
+            self._advance(where.batch)
+        self._check_lengths(complete=False)
+        sample_BS, position_BS = (each[:, where.columns] for each in self._places(where.batch))
+        known_BS = where.real & (position_BS < self.trace.lengths[sample_BS])
+        samples, positions = sample_BS[known_BS], position_BS[known_BS]
+        rows = self.offsets[samples] + positions
+
+        then, now = self.trace.token_ids[rows], where.batch.tokens[:, where.columns][known_BS]
+        for n in ((then != now) & (then != UNKNOWN_TOKEN) & (now != UNKNOWN_TOKEN)).nonzero()[:1]:
+            raise ValueError(
+                f"trace has token {int(then[n])} at position {int(positions[n])} of sample "
+                f"{int(samples[n])}, got {int(now[n])}; replay the same text, in the same order"
+            )
+        return rows, known_BS.flatten()
+
+    def _places(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each token's sample, and its position there."""
+        before_BS = batch.real.cumsum(dim=1) - 1  # real tokens before this one in its row
+        further_BS = batch.document_starts() & (before_BS > 0) & self.packed_B[:, None]
+        sample_BS = self.first_B[:, None] + further_BS.cumsum(dim=1)
+        return sample_BS, before_BS - (before_BS * further_BS).cummax(dim=1).values
+
+    def _advance(self, batch: Batch) -> None:
+        self._check_lengths(complete=True)
+        start = stop = 0 if self.samples.stop == len(self.trace) else self.samples.stop
+        lengths, first, packed = self.trace.lengths.tolist(), [], []
+        documents, tokens = (each.sum(1).tolist() for each in (batch.document_starts(), batch.real))
+        for count, length in zip(documents, tokens, strict=True):
+            # A packed row counts as one sample if it was recorded as one. Otherwise each of its
+            # documents is a sample.
+            is_packed = count > 1 and lengths[stop : stop + 1] != [length]
+            first.append(stop)
+            packed.append(is_packed)
+            stop += count if is_packed else 1
+        if stop > len(lengths):
+            raise ValueError(
+                f"trace has {len(lengths) - start} samples left, got a batch of {stop - start}"
+            )
+        self.batch, self.samples = batch, range(start, stop)
+        self.first_B, self.packed_B = torch.tensor(first).long(), torch.tensor(packed).bool()
+
+    def _check_lengths(self, complete: bool) -> None:
+        """Raise if a sample is longer than recorded, or is shorter once the batch is complete."""
+        if self.batch is None:
+            return
+        trace, (start, stop) = self.trace, (self.samples.start, self.samples.stop)
+        got = (self._places(self.batch)[0][self.batch.real] - start).bincount(
+            minlength=stop - start
+        )
+        lengths, generated = trace.lengths[start:stop], trace.generated[start:stop]
+        # A generated sample may have a last token that was never run, or be cut at a stop word.
+        wrong = (got > lengths + generated) | ((got < lengths) & ~generated & complete)
+        for n in wrong.nonzero()[:1]:
+            raise ValueError(
+                f"trace has {int(lengths[n])} tokens in sample {start + int(n)}, got {int(got[n])}"
             )

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from moe_ref._checks import check_choice, check_int, check_type
 from moe_ref._io import CHECKSUM, load_tensors, save_tensors
+from moe_ref._models import find_layers
 from moe_ref._tensors import INTEGERS, check_expert_ids, check_tensor
-from moe_ref.control.layers import find_layers
 from moe_ref.routing import count_load
 
 _FORMAT, _FORMAT_VERSION = "moe_ref.RoutingTrace", "2"  # version 1 is the same without a checksum
@@ -34,10 +34,10 @@ class RoutingTrace:
         token_ids: ``[T]``, with -1 where unknown. Replay checks them.
         generated: ``[N]``, true for a sample from ``generate``. Its last token was sampled but
             may never have been run, so the trace may lack it.
-        fill: What to do where an engine has filled in a token that it never routed, with -1 or
-            with one expert in all K slots (which cannot be seen if K is 1). ``"refuse"`` raises,
-            and ``"route"`` lets the router choose there in a replay. ``"keep"`` says that a
-            repeated expert is meant.
+        fill: What to do with placeholders. For a token that it never routed, an inference engine
+            stores -1, or one expert in all K slots (which cannot be detected if K is 1).
+            ``"refuse"`` raises, and ``"route"`` lets the router choose there in a replay.
+            ``"keep"`` takes a repeated expert as a real choice.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class RoutingTrace:
             samples: For each sample, an array, tensor or nested list of any integer type:
                 ``[tokens, L, K]`` for the model's L MoE layers, in order. It covers the prompt
                 and the answer, with or without the last token.
-            fill: As above.
+            fill: As for :class:`RoutingTrace`.
         """
         num_experts = {layer.name: layer.num_experts for layer in find_layers(model)}
         arrays = [np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids) for ids in samples]
@@ -178,7 +178,7 @@ class RoutingTrace:
 
 
 def _without_fill(name: str, ids_TK: Tensor, num_experts: int, fill: str) -> Tensor:
-    """Empty the slots that an engine only filled in. A replay routes an all-empty token afresh."""
+    """Empty the slots that hold an engine's placeholder. In a replay, the router chooses there."""
     if fill == "keep":
         return ids_TK
     filled_TK = ids_TK == -1

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from moe_ref.hf.backend import use_backend
 from moe_ref.hf.balancing import Balancer
-from moe_ref.hf.blocks import convert, from_block
 from moe_ref.hf.checkpoint.one_layer import load_experts, load_layer
 from moe_ref.hf.checkpoint.whole_model import load_model
+from moe_ref.hf.conversion import convert, from_block
+from moe_ref.hf.experts_backend import use_backend
 from moe_ref.hf.pruning import prune
 from moe_ref.hf.upcycling import upcycle
 
@@ -28,7 +28,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "BalanceCallback":  # its base class is transformers', and the rest needs none
+    # Its base class is in transformers, which the rest of this package can do without.
+    if name == "BalanceCallback":
         from moe_ref.hf.callback import BalanceCallback
 
         return BalanceCallback

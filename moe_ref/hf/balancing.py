@@ -12,19 +12,18 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from moe_ref._checks import check_type
+from moe_ref._models import LayerRun, RoutedLayer, Tracker, find_layers
+from moe_ref._models.batches import BatchSlice
+from moe_ref._models.hooks import eager_hook, recomputing
 from moe_ref.config import BalanceConfig
-from moe_ref.control.batches import BatchSlice
-from moe_ref.control.layers import LayerRun, RoutedLayer, find_layers
-from moe_ref.control.patching import recomputing, uncompiled
-from moe_ref.control.tracking import Tracker
-from moe_ref.hf.biases import SelectionBiases
+from moe_ref.hf.selection_biases import SelectionBiases
 from moe_ref.layer import MoELayer
 from moe_ref.routing import count_load
 from moe_ref.routing.losses import auxiliary_loss
 
 
-class _Scored(NamedTuple):
-    """What the losses need of one run. They are computed later, outside any checkpoint."""
+class _PendingRun(NamedTuple):
+    """One run of a layer, kept until its losses are computed outside any activation checkpoint."""
 
     where: BatchSlice
     logits_TE: Tensor
@@ -36,8 +35,8 @@ class _Scored(NamedTuple):
 class Balancer:
     """Balance losses, bias updates and load for a training loop of your own.
 
-    Inside its ``with`` block it watches the calls of ``model`` that have gradients on, and leaves
-    out their padding. :class:`BalanceCallback` does the same inside a ``Trainer``.
+    Inside its ``with`` block it follows the calls of ``model`` that have gradients enabled, and
+    leaves out their padding. :class:`BalanceCallback` does the same inside a ``Trainer``.
 
     Args:
         model: Any model that :func:`~moe_ref.record_routing` takes, with its adapters if any.
@@ -59,7 +58,7 @@ class Balancer:
         self._tracker = Tracker(model, self._layers)
         self._biases = SelectionBiases(model, self._layers if config.bias_rate else [])
         self._loads: dict[str, Tensor] = {}
-        self._runs: list[_Scored] = []  # since the last loss()
+        self._runs: list[_PendingRun] = []  # since the last loss()
         self._training = self._has_own_loss = False
         self._hooks: ExitStack | None = None
 
@@ -71,12 +70,12 @@ class Balancer:
                 stack.enter_context(entry.register_forward_pre_hook(self._before_call))
                 stack.enter_context(entry.register_forward_hook(self._after_call))
             for layer in self._layers:
-                watched = layer.logits_watched if has_losses(self._config) else layer.watched
-                stack.enter_context(watched(self._note))
                 if has_losses(self._config):
-                    stack.enter_context(
-                        layer.block.register_forward_pre_hook(self._check_gradients)
-                    )
+                    check = layer.block.register_forward_pre_hook(self._check_gradients)
+                    stack.enter_context(check)
+                    stack.enter_context(layer.on_run_with_logits(self._note))
+                else:
+                    stack.enter_context(layer.on_run(self._note))
             self._biases.prepare()
             self._hooks = stack.pop_all()
         return self
@@ -87,7 +86,7 @@ class Balancer:
             hooks.close()
 
     def loss(self) -> Tensor:
-        """Return the losses of the calls since the last time, summed over the layers.
+        """Return the losses of the calls since the previous ``loss()``, summed over the layers.
 
         Add it to the model's loss before that is divided among microbatches. If the model returns
         a balance loss of its own, ``aux_loss`` is left out.
@@ -97,7 +96,7 @@ class Balancer:
         if self._has_own_loss and config.aux_loss:
             warnings.warn(
                 "the model has its own balance loss, so BalanceConfig.aux_loss is left out; "
-                "for ours, set output_router_logits=False, or in TRL router_aux_loss_coef=0",
+                "to use it, set output_router_logits=False, or in TRL router_aux_loss_coef=0",
                 stacklevel=2,
             )
             config = replace(config, aux_loss=0.0)
@@ -129,12 +128,12 @@ class Balancer:
         if (self._hooks is not None) != wanted:
             raise RuntimeError("use a Balancer inside one `with balancer:` block")
 
-    @uncompiled
+    @eager_hook
     def _before_call(self, model: nn.Module, args: Any) -> None:
         if not recomputing():
             self._training, self._has_own_loss = torch.is_grad_enabled(), False
 
-    @uncompiled
+    @eager_hook
     def _after_call(self, model: Any, args: Any, output: Any) -> None:
         if isinstance(output, dict) and output.get("aux_loss") is not None:
             config: Any = getattr(getattr(model, "module", model), "config", None)
@@ -149,15 +148,23 @@ class Balancer:
         ids_TK = run.chosen_TK.where(real_T[:, None], empty)
         load_E = count_load(ids_TK, empty)
         self._loads[layer.name] = self._loads.get(layer.name, 0) + load_E
-        if has_losses(self._config) and run.logits_TE is not None and layer.hash_table is None:
-            self._runs.append(_Scored(where, run.logits_TE, ids_TK, load_E, run.score))
+        if not has_losses(self._config) or layer.hash_table is not None:
+            return
+        needs_score = self._config.aux_loss or self._config.seq_aux_loss
+        if run.logits_TE is None or (run.score is None and needs_score):
+            raise ValueError(
+                f"the balance losses need {layer.name!r} to have a router, named gate or router, "
+                "that scores with exactly one of softmax, sigmoid and sqrt(softplus); for any "
+                "other router, set the losses to 0 and balance with bias_rate"
+            )
+        self._runs.append(_PendingRun(where, run.logits_TE, ids_TK, load_E, run.score or "unknown"))
 
-    @uncompiled
+    @eager_hook
     def _check_gradients(self, block: nn.Module, args: Any) -> None:
         if self._training and not torch.is_grad_enabled():
             raise ValueError(
-                "the balance losses need gradients inside the layers, which a reentrant checkpoint "
-                "turns off; checkpoint with use_reentrant=False"
+                "the balance losses need gradients inside the layers, which reentrant activation "
+                "checkpointing turns off; pass use_reentrant=False"
             )
 
 
@@ -165,7 +172,7 @@ def has_losses(config: BalanceConfig) -> bool:
     return bool(config.aux_loss or config.seq_aux_loss or config.z_loss)
 
 
-def _loss_of(run: _Scored, config: BalanceConfig) -> Tensor:
+def _loss_of(run: _PendingRun, config: BalanceConfig) -> Tensor:
     where, logits_TE, ids_TK, load, score = run
     return auxiliary_loss(
         config,

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from moe_ref._checks import check_type
 from moe_ref._io import import_extra
+from moe_ref._models.hooks import eager_hook, patched
 from moe_ref.config import BalanceConfig
-from moe_ref.control.patching import patched, uncompiled
 from moe_ref.hf.balancing import Balancer
 from moe_ref.routing import load_stats
 
@@ -18,20 +18,20 @@ if TYPE_CHECKING:
 else:
     TrainerCallback = import_extra("transformers").TrainerCallback
 
-_STORED = "moe_ref.selection_biases"  # in a checkpoint's trainer_state.json
+_STATE_KEY = "moe_ref.selection_biases"  # in a checkpoint's trainer_state.json
 
 
 class BalanceCallback(TrainerCallback):
-    """Balance losses, bias updates and load in the logs: ``Trainer(..., callbacks=[this])``.
+    """Balance losses, bias updates and load in the logs, as one of a ``Trainer``'s ``callbacks``.
 
     It runs a :class:`Balancer` while training lasts. Its losses count in training, and not in
-    evaluation. Each log gains two figures, for the tokens since the last one:
+    evaluation. Each log entry gains two figures, for the tokens since the previous entry:
 
     - ``moe/max_over_mean``: the busiest expert's load over the mean, averaged over the layers.
     - ``moe/dead_experts``: how many experts, in all layers, got no token.
 
     Args:
-        config: The coefficients. ``bias_rate=0`` leaves the selection biases alone.
+        config: The coefficients. ``bias_rate=0`` leaves the selection biases standalone.
     """
 
     def __init__(self, config: BalanceConfig) -> None:
@@ -47,12 +47,13 @@ class BalanceCallback(TrainerCallback):
                 f"BalanceCallback needs one process for each GPU, got {args.n_gpu} GPUs in one; "
                 "start the script with torchrun, or set CUDA_VISIBLE_DEVICES"
             )
-        vars(model).get("_moe_ref_balancing", self._hooks).close()  # left by an interrupted run
+        # An interrupted run never reaches on_train_end, so its hooks may still be on the model.
+        vars(model).get("_moe_ref_balancing", self._hooks).close()
         self._microbatches, self._loads = args.gradient_accumulation_steps, {}
         self._balancer = self._hooks.enter_context(Balancer(model, self.config))
         self._hooks.enter_context(model.register_forward_hook(self._add_loss, with_kwargs=True))
         self._hooks.enter_context(patched(model, "_moe_ref_balancing", self._hooks))
-        self._balancer._biases.restore(state.stateful_callbacks.get(_STORED, {}))
+        self._balancer._biases.restore(state.stateful_callbacks.get(_STATE_KEY, {}))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         for name, load in self._balancer.step().items():
@@ -60,8 +61,9 @@ class BalanceCallback(TrainerCallback):
         self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if control.should_save:  # under FSDP, an adapter's checkpoint has no other place for them
-            state.stateful_callbacks[_STORED] = self._balancer._biases.values()
+        # Under FSDP, the trainer's state is the only place for biases in an adapter's checkpoint.
+        if control.should_save:
+            state.stateful_callbacks[_STATE_KEY] = self._balancer._biases.values()
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         stats = [load_stats(load) for load in self._loads.values() if load.any()]
@@ -77,22 +79,23 @@ class BalanceCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._hooks.close()
 
-    @uncompiled
+    @eager_hook
     def _add_loss(self, model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         if not (loss := self._balancer.loss()).requires_grad:
             return
         if not isinstance(output, dict):
             raise TypeError("BalanceCallback needs the model's output by name: return_dict=True")
-        # A trainer may make its own loss from any other output, as TRL's do, and ignore this one.
-        scaler, in_loss = getattr(self._optimizer, "scaler", None), list[Tensor]()
-        alone = (loss if scaler is None else scaler.scale(loss)) / self._microbatches
+        # A trainer may ignore output["loss"] and make its own from the logits, as TRL's do. So our
+        # loss is also attached to the other outputs, where it counts if output["loss"] is unused.
+        scaler, counted = getattr(self._optimizer, "scaler", None), list[Tensor]()
+        standalone = (loss if scaler is None else scaler.scale(loss)) / self._microbatches
         names = [name for name in output if name != "loss" and _has_gradient(output[name])]
-        carriers = _AlsoMinimise.apply(alone, in_loss, *(output[name] for name in names))
+        carriers = _AlsoMinimise.apply(standalone, counted, *(output[name] for name in names))
         for name, carrier in zip(names, carriers, strict=True):
             output[name] = carrier
         if output.get("loss") is not None:
             share = (loss * _share_of_step(kwargs)).to(output["loss"])
-            share.register_hook(in_loss.append)
+            share.register_hook(counted.append)
             output["loss"] = output["loss"] + share
 
 
@@ -101,7 +104,7 @@ def _has_gradient(value: object) -> bool:
 
 
 def _share_of_step(inputs: dict[str, Any]) -> Tensor | float:
-    """Given the labels of a whole step, the model returns this microbatch's share of its loss."""
+    """The weight of this microbatch in the model's loss: its share of the whole step's labels."""
     if (total := inputs.get("num_items_in_batch")) is None:
         return 1.0
     labels = inputs.get("shift_labels")
@@ -110,16 +113,17 @@ def _share_of_step(inputs: dict[str, Any]) -> Tensor | float:
 
 
 class _AlsoMinimise(torch.autograd.Function):
-    """Passes tensors on. When a gradient reaches one, ``loss`` is backpropagated too.
+    """Returns ``tensors`` unchanged. When a gradient reaches them, ``loss`` is backpropagated too.
 
-    That is, unless it has been by another way, which then left its gradient in ``done``.
+    If ``done`` is not empty by then, the loss has already been counted, and is skipped here.
     """
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, done: list[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.one, ctx.done = torch.ones_like(loss), done
-        return tuple(tensor.detach() for tensor in tensors)  # no copy, yet free to change in place
+        # Detaching copies nothing, and still lets the caller change the results in place.
+        return tuple(tensor.detach() for tensor in tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

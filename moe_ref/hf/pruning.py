@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from moe_ref._checks import check_choice, check_finite
+from moe_ref._models import LayerRun, RoutedLayer, Tracker, find_layers
+from moe_ref._models.batches import check_batches, evaluating, run_batch
+from moe_ref._models.transformers_block import TransformersLayer, is_sharded
 from moe_ref._tensors import at_least_fp32
-from moe_ref.control.layers import LayerRun, RoutedLayer, find_layers
-from moe_ref.control.tracking import Tracker
-from moe_ref.hf.interface import is_sharded
-from moe_ref.hf.routed import TransformersLayer
 from moe_ref.weights.parameter import PackedWeight
 
 _COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -24,15 +23,15 @@ _COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_
 def prune(
     model: nn.Module, batches: Iterable[Any], keep: float = 0.75, *, by: str = "saliency"
 ) -> dict[str, list[int]]:
-    """Drop experts from every layer of a transformers model, in place. Return those that stay.
+    """Drop experts from every layer of a transformers model, in place. Return those that remain.
 
-    The router's rows, the biases and the config follow, so ``save_pretrained`` then writes an
-    ordinary checkpoint. Where routing is limited to groups, each group keeps as many. If this
-    raises, the model is unchanged.
+    The router's rows, the biases and the config shrink too, so ``save_pretrained`` then writes an
+    ordinary checkpoint. Where routing is limited to groups, every group keeps the same number of
+    experts. If this raises, the model is unchanged.
 
     Args:
-        model: Whole and in memory, with no adapters, and not converted. Hash routing and
-            identity experts, which return their input as some of LongCat's do, are refused.
+        model: Not sharded, offloaded, quantised or converted, and with no adapters. Hash routing
+            is refused, and so are identity experts (LongCat's, which return their input).
         batches: Each is the model's input: a tensor, a tuple of arguments or a dict of keywords.
             Padding does not count.
         keep: The share of the experts that stays, rounded to the nearest number in each group.
@@ -46,25 +45,25 @@ def prune(
     check_choice("by", by, ("saliency", "count", "random"))
     if not 0 < check_finite("keep", keep) <= 1:
         raise ValueError(f"keep must be a share, above 0 and at most 1, got {keep}")
-    if isinstance(batches, Tensor) or hasattr(batches, "keys"):
-        raise TypeError(f"batches must be a list of batches, got one {type(batches).__name__}")
+    check_batches(batches)
     layers = find_layers(model)
     _check_model(model, layers)
     num_experts, config = layers[0].num_experts, layers[0].experts.config
     groups = getattr(config, "n_group", None) or 1
-    each = math.floor(keep * num_experts / groups + 0.5)
+    per_group = math.floor(keep * num_experts / groups + 0.5)
 
     scores, top_k = _score(model, layers, batches, by)
-    # A group is scored by its best two, and the groups that a token picks must hold top_k.
+    # A router scores a group by its two best experts, and the groups that it picks must together
+    # hold top_k experts.
     least = top_k if groups == 1 else max(2, math.ceil(top_k / (config.topk_group or groups)))
-    if each < least:
+    if per_group < least:
         raise ValueError(
             f"keep must leave at least {least} experts in each of {groups} group(s) for "
-            f"top_k={top_k}, got {keep}, which leaves {each}"
+            f"top_k={top_k}, got {keep}, which leaves {per_group}"
         )
-    kept = {name: _best(scores_E.view(groups, -1), each) for name, scores_E in scores.items()}
-    if groups * each < num_experts:
-        _cut(model, layers, kept, groups * each)
+    kept = {name: _best(scores_E.view(groups, -1), per_group) for name, scores_E in scores.items()}
+    if groups * per_group < num_experts:
+        _cut(model, layers, kept, groups * per_group)
     return {name: ids.tolist() for name, ids in kept.items()}
 
 
@@ -81,10 +80,10 @@ def _check_model(model: nn.Module, layers: list[RoutedLayer]) -> None:
             raise ValueError(f"{layer.name!r} must have no hash routing and no identity experts")
         if any(each.is_meta or is_sharded(each) for each in layer.block.parameters()):
             raise ValueError(
-                f"{layer.name!r} must be whole and in memory: not sharded or offloaded"
+                f"{layer.name!r} must be whole and in memory, not sharded or offloaded"
             )
         if any(isinstance(each, PackedWeight) for each in layer.block.parameters()):
-            raise ValueError(f"{layer.name!r} must not be packed; prune first, then quantise")
+            raise ValueError(f"{layer.name!r} must not be quantised; prune first, then quantise")
 
 
 def _score(
@@ -102,24 +101,18 @@ def _score(
         ids_TK, x_TD = run.chosen_TK[real_T], run.input.x.flatten(0, -2)[real_T]
         counts[layer.name] += ids_TK.flatten().bincount(minlength=layer.num_experts).cpu()
         if by == "saliency" and len(x_TD):
-            # With one slot a token, what the experts return is a single weighted output.
+            # Run one slot at a time, so that the experts return a single expert's weighted output.
             for ids, weights in zip(
                 ids_TK.split(1, 1), run.weights_TK[real_T].split(1, 1), strict=True
             ):
                 norms_T = at_least_fp32(layer.experts.forward(x_TD, ids, weights)).norm(dim=1)
                 sums[layer.name].index_add_(0, ids.flatten().cpu(), norms_T.cpu().double())
 
-    with tracker.following(), ExitStack() as stack, torch.no_grad():
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
+    with evaluating(model), tracker.following(), ExitStack() as stack:
         for layer in layers:
-            stack.enter_context(layer.watched(add))
-        model.eval()
+            stack.enter_context(layer.on_run(add))
         for batch in batches:
-            if isinstance(batch, Mapping):
-                model(**{"use_cache": False, **batch})
-            else:
-                model(*(batch if isinstance(batch, tuple | list) else (batch,)), use_cache=False)
+            run_batch(model, batch)
 
     scores = {}
     for name, count_E in counts.items():
@@ -130,17 +123,18 @@ def _score(
     return scores, top_k
 
 
-def _best(scores_GE: Tensor, each: int) -> Tensor:
-    """The ids of each group's best, in rising order. A tie goes to the lowest id."""
+def _best(scores_GE: Tensor, per_group: int) -> Tensor:
+    """The ids of each group's best experts, in rising order. A tie goes to the lowest id."""
     ids_GE = torch.arange(scores_GE.numel(), device="cpu").view_as(scores_GE)
     ranked_GE = scores_GE.argsort(dim=1, descending=True, stable=True)
-    return ids_GE.gather(1, ranked_GE[:, :each]).flatten().sort().values
+    return ids_GE.gather(1, ranked_GE[:, :per_group]).flatten().sort().values
 
 
 def _cut(model: Any, layers: list[RoutedLayer], kept: dict[str, Tensor], count: int) -> None:
-    """Only a family's constructor knows all that depends on the number of experts.
+    """Shrink the model to ``count`` experts a layer.
 
-    So the model is built twice with no weights, before and after, and what differs is changed.
+    Only a family's constructor knows everything that depends on the number of experts. So we build
+    the model on the meta device with the old and the new number, and change whatever differs.
     """
     copies: dict[int, Any] = {}
     old_config, new_config = copy.deepcopy(model.config), copy.deepcopy(model.config, copies)

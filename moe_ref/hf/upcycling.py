@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from moe_ref._checks import check_type
 from moe_ref.activations import activate
 from moe_ref.config import Activation, MoEConfig
-from moe_ref.hf.activations import same_function
+from moe_ref.hf.activation_probe import same_function
 from moe_ref.layer import MoELayer
 from moe_ref.layer.experts import Experts
 
@@ -28,7 +28,8 @@ def upcycle(mlp: nn.Module, num_experts: int, top_k: int, *, backend: str = "aut
 
     Args:
         mlp: Two or three linear layers around one of our activations, under any names. Their
-            roles are found by running it, and an MLP that the layer would not equal raises.
+            roles are found by running the MLP. If no expert can compute the same function, this
+            raises.
         num_experts: The number of experts, E.
         top_k: The slots of each token, K.
         backend: As for :class:`~moe_ref.MoELayer`.
@@ -52,7 +53,7 @@ def _linears(mlp: nn.Module) -> list[nn.Linear]:
 
 
 def _identify(mlp: nn.Module) -> tuple[Activation, Projection, Projection]:
-    for activation, first, down in _readings(_linears(mlp)):
+    for activation, first, down in _candidate_experts(_linears(mlp)):
         if same_function(functools.partial(_expert, activation, first, down), mlp, len(down[0])):
             return activation, first, down
     raise ValueError(
@@ -65,8 +66,10 @@ def _expert(activation: Activation, first: Projection, down: Projection, x: Tens
     return F.linear(activate(F.linear(x, *first), activation), *down)
 
 
-def _readings(linears: list[nn.Linear]) -> Iterator[tuple[Activation, Projection, Projection]]:
-    """Every way in which these matrices could be an expert."""
+def _candidate_experts(
+    linears: list[nn.Linear],
+) -> Iterator[tuple[Activation, Projection, Projection]]:
+    """Every assignment of these layers to gate, up and down that fits, with each activation."""
     for *firsts, last in itertools.permutations(linears) if len(linears) in (2, 3) else ():
         if all(linear.in_features == last.out_features for linear in firsts):
             weights, biases = zip(*map(_projection, firsts), strict=True)

@@ -1,6 +1,7 @@
 """replay_routing: fixed ids, live weights."""
 
 import copy
+import functools
 import gc
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from moe_ref import MoEConfig, MoELayer, RouterConfig, hf
-from moe_ref.control import RoutingTrace, record_routing, replay_routing
+from moe_ref.control import RoutingTrace, record_routing, replay, replay_routing
 from moe_ref.model import ModelConfig, Transformer
 from tests.tiny_models import CHECKPOINTING_RENAMED, assert_near, footprint, tiny, tokens
 
@@ -162,12 +163,86 @@ def test_equal_inputs_are_told_apart_in_any_order_of_backward(reentrant, order):
     assert_near(gradients(layer), expected)
 
 
-def test_equal_inputs_within_one_checkpoint_are_refused():
-    layer, x, _, trace = equal_inputs_with_other_ids()
+def gradients_with_ids(layer, x, ids):
+    """The gradients of `weighted` over plain calls that are given `ids`."""
+    weighted([layer(x, expert_ids=each).output for each in ids]).backward()
+    return gradients(layer)
+
+
+def weighted(ys):
+    return sum((index + 1) * y.square().sum() for index, y in enumerate(ys))
+
+
+@pytest.mark.parametrize("outer", [False, True])
+@pytest.mark.parametrize("inner", [None, False, True])
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_equal_inputs_within_one_checkpoint_and_in_nested_ones(outer, inner):
+    layer, x, ids, trace = equal_inputs_with_other_ids()
+    expected = gradients_with_ids(layer, x, ids)
+
+    def once(x):
+        return layer(x).output
+
+    def thrice(x):
+        run = once if inner is None else functools.partial(checkpoint, once, use_reentrant=inner)
+        return weighted([run(x) for _ in ids])
+
     with replay_routing(layer, trace):
-        y = checkpoint(lambda x: sum(layer(x).output for _ in range(3)), x, use_reentrant=True)
-        with pytest.raises(RuntimeError, match="cannot be told apart"):
-            y.sum().backward()
+        loss = checkpoint(thrice, x, use_reentrant=outer)
+    for _ in range(2):  # each backward pass recomputes
+        loss.backward(retain_graph=True)
+        assert_near(gradients(layer), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_replayed_and_free_calls_share_a_backward_pass(reentrant):
+    layer, x, ids, trace = equal_inputs_with_other_ids()
+    own = layer(x).routing.expert_ids
+    expected = gradients_with_ids(layer, x, [own, *ids, own])
+
+    def run():
+        return checkpoint(lambda x: layer(x).output, x, use_reentrant=reentrant)
+
+    before = run()
+    with replay_routing(layer, trace):
+        inside = [run() for _ in ids]
+    weighted([before, *inside, run()]).backward()
+    assert_near(gradients(layer), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_replay_inside_a_checkpoint(reentrant):
+    layer, x, ids, trace = equal_inputs_with_other_ids()
+    expected = gradients_with_ids(layer, x, ids)
+
+    def replayed(x):
+        with replay_routing(layer, trace):
+            return weighted([layer(x).output for _ in ids])
+
+    checkpoint(replayed, x, use_reentrant=reentrant).backward()
+    assert_near(gradients(layer), expected)
+
+
+def test_the_ids_of_a_checkpoint_are_freed_with_its_graph():
+    layer, x, _, trace = equal_inputs_with_other_ids()
+    gc.collect()
+    before = len(replay._FIRST_RUNS)
+    with replay_routing(layer, trace):
+        ys = [checkpoint(lambda x: layer(x).output, x, use_reentrant=n > 0) for n in range(3)]
+        assert len(replay._FIRST_RUNS) == before + 3
+        del ys
+        gc.collect()
+        assert len(replay._FIRST_RUNS) == before
+
+
+def test_a_recomputation_of_an_unknown_kind_is_refused():
+    layer, x = MoELayer(CONFIG), torch.randn(5, 8, requires_grad=True)
+    with replay_routing(layer, recorded(MoELayer(CONFIG), x)):
+        y = layer(x).output
+    loss = y.exp().sum()
+    y.grad_fn.register_hook(lambda *_: layer(x) and None)
+    with pytest.raises(RuntimeError, match="cannot tell which forward pass"):
+        loss.backward()
 
 
 def test_a_checkpoint_from_before_the_block_is_left_alone():

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from moe_ref import Activation, hf
-from moe_ref.hf import backend as bridge
-from moe_ref.hf.activations import recognise
+from moe_ref.hf import experts_backend as bridge
+from moe_ref.hf.activation_probe import recognise_activation
 from tests.tiny_models import FAMILIES, assert_near, randomise, tiny, tokens, transformers
 
 from transformers.integrations.moe import use_experts_implementation  # isort: skip
@@ -108,7 +108,7 @@ def test_every_backend_on_the_hardest_layout(backend, device):
 def test_a_gate_is_fused_only_if_it_is_the_same_function(name, concatenated):
     gate, expected = GATES[name]
     experts = make_experts(gate, is_concatenated=concatenated)
-    assert recognise(experts) == (expected and (expected, not concatenated))
+    assert recognise_activation(experts) == (expected and (expected, not concatenated))
     check(experts)
 
 
@@ -123,7 +123,7 @@ def test_a_gate_is_fused_only_if_it_is_the_same_function(name, concatenated):
 )
 def test_ungated_experts(act_fn, expected):
     experts = make_experts(act_fn=act_fn, has_gate=False, is_transposed=True)
-    assert recognise(experts) == (expected and (Activation(expected), False))
+    assert recognise_activation(experts) == (expected and (Activation(expected), False))
     check(experts)
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from moe_ref import BalanceConfig, hf
-from moe_ref.hf.interface import router_outputs
+from moe_ref._models.transformers_block import router_outputs
 from tests.tiny_models import (
     FAMILIES,
     assert_all_near,
@@ -145,6 +145,43 @@ def test_a_compiled_block():
             model(**padded(SAMPLES[:3]), use_cache=False)
             assert_near(balancer.loss(), expected)
         torch.testing.assert_close(balancer.step(), {k: 2 * load for k, load in loads.items()})
+
+
+class LinearRouterBlock(torch.nn.Module):
+    """A block whose router is a bare linear layer, so that the block applies the score."""
+
+    def __init__(self, score):
+        super().__init__()
+        self.gate, self.score = torch.nn.Linear(32, 8), score
+        self.experts = tiny("mixtral").model.layers[0].mlp.experts
+
+    def forward(self, x):
+        shared = x.sigmoid()  # as a shared expert's gate might be, and no score of the router
+        weights, ids = self.score(self.gate(x)).topk(2)
+        return shared + self.experts(x, ids, weights)
+
+
+@pytest.mark.parametrize(
+    "score", [torch.sigmoid, lambda z: z.softmax(-1), lambda z: F.softplus(z).sqrt()]
+)
+def test_a_score_that_the_block_applies_is_found(score):
+    block, x = LinearRouterBlock(score), torch.randn(20, 32)
+    scores = score(block.gate(x))
+    share = scores.topk(2).indices.flatten().bincount(minlength=8) / 40
+    expected = 8 * (share * (scores / scores.sum(1, keepdim=True)).mean(0)).sum()
+    with hf.Balancer(block, BalanceConfig(aux_loss=1.0)) as balancer:
+        block(x)
+        assert_near(balancer.loss(), expected)
+
+
+@pytest.mark.parametrize("score", [torch.relu, F.softplus, lambda z: z.sigmoid().softmax(-1)])
+def test_an_unknown_score_is_refused_by_the_losses_that_need_it(score):
+    block, x = LinearRouterBlock(score), torch.randn(20, 32)
+    with pytest.raises(ValueError, match="exactly one of softmax"), hf.Balancer(block, CONFIG):
+        block(x)
+    with hf.Balancer(block, BalanceConfig(z_loss=1.0)) as balancer:
+        block(x)
+        assert_near(balancer.loss(), block.gate(x).logsumexp(1).square().mean())
 
 
 def test_a_bf16_bias_takes_small_steps():

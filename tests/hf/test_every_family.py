@@ -23,7 +23,7 @@ CLASSES = [
     for module, text in SOURCES.items()
     for name in re.findall(r"\n@use_experts_implementation.*\nclass (\w+)", text)
 ]
-# Gemma's decoder layers hold their router and experts themselves; test_steering.py runs those.
+# Gemma's decoder layers hold their router and experts themselves; test_control.py runs those.
 BLOCKS = [
     (module, name)
     for module, text in SOURCES.items()
@@ -114,7 +114,7 @@ def build_block(module, name, seed):
 
 
 @pytest.mark.parametrize(("module", "name"), BLOCKS, ids=[name for _, name in BLOCKS])
-def test_every_router_is_steered_and_balanced(module, name):
+def test_every_router_is_replayed_overridden_and_balanced(module, name):
     block, other = (build_block(module, name, seed) for seed in (0, 1))
     x = torch.randn(1, 24, D)
 
@@ -128,7 +128,7 @@ def test_every_router_is_steered_and_balanced(module, name):
     (own, y, expected), foreign = run(block), run(other)[0]
     if name == "PhimoeSparseMoeBlock":  # two rounds of argmax, which weigh only what they choose
         for manager in (replay_routing(block, own), override_routing(block, 3)):
-            with pytest.raises(ValueError, match="cannot be steered"), manager:
+            with pytest.raises(ValueError, match="cannot be replayed or overridden"), manager:
                 block(x)
         return
     with replay_routing(block, own):

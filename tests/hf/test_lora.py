@@ -148,19 +148,24 @@ def test_a_stock_adapter_works_on_a_converted_model_or_leaves_it_as_it_was(famil
     assert_near(model(IDS).logits, stock(IDS).logits)
 
 
-def test_a_new_process_needs_no_earlier_call_of_use_backend(tmp_path):
+def test_a_new_process_needs_no_earlier_call_of_use_backend_or_convert(tmp_path):
     model = hf.use_backend(tiny("mixtral"))
     model.save_pretrained(tmp_path)
-    (tmp_path / "pickled").write_bytes(pickle.dumps(model))
+    (tmp_path / "on backend").write_bytes(pickle.dumps(model))
+    (tmp_path / "converted").write_bytes(pickle.dumps(hf.convert(tiny("mixtral"))))
+    lora(tiny("mixtral")).save_pretrained(tmp_path / "adapter")
     script = """
-import pickle, sys, torch, moe_ref.hf
-assert not {"transformers", "peft"} & sys.modules.keys()
-from transformers import AutoModelForCausalLM
-named = AutoModelForCausalLM.from_pretrained(".", experts_implementation="moe_ref")
-ids = torch.tensor([[1, 2]])
-assert torch.equal(named(ids).logits, pickle.load(open("pickled", "rb"))(ids).logits)
+import pickle, peft, pytest, torch
 from peft.tuners.lora.layer import ParamWrapper
-assert ParamWrapper._activate_lora.__code__.co_filename == moe_ref.hf.lora.__file__
+from transformers import AutoModelForCausalLM
+
+ids, pefts_own = torch.tensor([[1, 2]]), ParamWrapper._activate_lora
+logits = pickle.load(open("on backend", "rb"))(ids).logits
+assert ParamWrapper._activate_lora.__wrapped__ is pefts_own
+named = AutoModelForCausalLM.from_pretrained(".", experts_implementation="moe_ref")
+assert torch.equal(named(ids).logits, logits)
+with pytest.raises(ValueError, match="must have been made on one"):
+    peft.PeftModel.from_pretrained(pickle.load(open("converted", "rb")), "adapter")
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True

@@ -144,20 +144,22 @@ def folder_after(tmp_path_factory):
         from tests.hf.test_ranks import JOBS
 
         os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")  # for accelerate
-        failures = {}
+        outcomes = {}
         for name, job in JOBS.items():
             try:
                 job(folder)
+                outcomes[name] = "passed"
             except Exception:
-                failures[name] = traceback.format_exc()
-        return failures
+                outcomes[name] = traceback.format_exc()
+        return outcomes
 
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):  # or two ranks would want two GPUs
-        failures = run_ranks(rank_main, 2, timeout=120)
+        first, second = run_ranks(rank_main, 2, timeout=120)
 
     def after(job):
-        for each in failures:
-            assert job not in each, each[job]
+        for outcomes in (first, second):
+            outcome = outcomes.get(job, f"no job named {job!r} ran")
+            assert outcome == "passed", outcome
         return folder
 
     return after

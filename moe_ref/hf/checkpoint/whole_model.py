@@ -20,9 +20,9 @@ from moe_ref import weights
 from moe_ref._checks import check_choice
 from moe_ref._compat import convert_tensors, key_renamer
 from moe_ref._io import find_model, import_extra, is_hub_name, read_json
+from moe_ref._models.transformers_block import is_interface_experts
 from moe_ref._tensors import FLOATS
 from moe_ref.backends.choice import BACKENDS
-from moe_ref.hf.backend import use_backend
 from moe_ref.hf.checkpoint.reader import (
     expert_modules,
     list_weights,
@@ -31,7 +31,7 @@ from moe_ref.hf.checkpoint.reader import (
     read_stack,
 )
 from moe_ref.hf.checkpoint.source import CheckpointFiles, Source
-from moe_ref.hf.interface import is_interface_experts
+from moe_ref.hf.experts_backend import use_backend
 from moe_ref.presets.families import text_model_keys
 from moe_ref.presets.outline import check_limits
 from moe_ref.weights import Quantized

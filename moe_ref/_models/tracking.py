@@ -1,8 +1,8 @@
 """Which sample and position each of a layer's rows is, and which rows are padding.
 
-A layer sees a flat list of rows. The rest is in the arguments of the model's own call: the
-shape of the batch, the attention mask, and a cache that says this call continues the last.
-So hooks on the model note each call, and its first layer to run adds the tokens to a batch.
+A layer sees only a flat list of rows. The rest is in the arguments of the model's call: the shape
+of the batch, the attention mask, and a KV cache that shows whether this call continues the previous
+one. So hooks on the model note each call, and the first layer to run adds its tokens to a batch.
 """
 
 import functools
@@ -16,16 +16,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_ref.control.batches import UNKNOWN_TOKEN, Batch, BatchSlice, Generation, LayerInput
-from moe_ref.control.layers import RoutedLayer, conventions, entry_points
-from moe_ref.control.patching import by_name, eagerly, first_given, patched, recomputing, uncompiled
+from moe_ref._models.batches import UNKNOWN_TOKEN, Batch, BatchSlice, Generation
+from moe_ref._models.hooks import (
+    compilation_suspended,
+    eager_hook,
+    first_present,
+    named_arguments,
+    patched,
+    recomputing,
+)
+from moe_ref._models.layers import LayerInput, RoutedLayer
+from moe_ref._models.search import entry_points, is_transformers_model
 
 _CACHES = ("cache", "past_key_values")
 
 
 @dataclass
 class _Call:
-    """One call of the model, or a round of layers that were called by hand."""
+    """One call of the model, or one round of layers that the user calls directly."""
 
     model: nn.Module | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -47,7 +55,8 @@ class Tracker:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        with eagerly(), self.following_calls(), ExitStack() as stack:
+        """Follow calls and ``generate``, with ``torch.compile`` suspended."""
+        with compilation_suspended(), self.following_calls(), ExitStack() as stack:
             for entry in self.entries:
                 if callable(getattr(entry, "generate", None)):
                     stack.enter_context(patched(entry, "generate", self._follow_generate(entry)))
@@ -55,6 +64,7 @@ class Tracker:
 
     @contextmanager
     def following_calls(self) -> Iterator[None]:
+        """Follow calls only. A compiled model stays compiled between the hooks."""
         with ExitStack() as stack:
             for entry in self.entries:
                 stack.enter_context(entry.register_forward_pre_hook(self._enter, with_kwargs=True))
@@ -84,12 +94,12 @@ class Tracker:
         key = name if call.runs[name] == 1 else f"{name}#{call.runs[name]}"
         return BatchSlice(key, self._batch, slice(call.columns.start, call.columns.start + used))
 
-    @uncompiled
+    @eager_hook
     def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         is_inner = self._call is not None and self._call.model is not None
         if not is_inner and not recomputing():
-            arguments = by_name(model.forward, args, kwargs)
-            cache = first_given(arguments, _CACHES)
+            arguments = named_arguments(model.forward, args, kwargs)
+            cache = first_present(arguments, _CACHES)
             cached = int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else None
             self._call = _Call(
                 model, arguments, cache is not None and cache is self._last_cache, cached
@@ -98,21 +108,21 @@ class Tracker:
         elif self._call is not None and self._call.runs and "decoder_input_ids" in kwargs:
             raise ValueError(
                 "every layer must see the same tokens, got an encoder's and then a decoder's; "
-                "pass one of the two"
+                "pass one of the two in place of the whole model"
             )
 
-    @uncompiled
+    @eager_hook
     def _leave(self, model: nn.Module, args: Any, output: Any) -> None:
         if self._call is not None and self._call.model is model and not recomputing():
             # A model may make the cache during its first call, and return it.
             returned = dict(output.items()) if isinstance(output, Mapping) else {}
-            self._last_cache = first_given(self._call.arguments | returned, _CACHES)
+            self._last_cache = first_present(self._call.arguments | returned, _CACHES)
             self._call = None
 
     def _add_tokens(self, call: _Call, given: LayerInput) -> tuple[Batch, slice]:
         shape, tokens = _shape_and_tokens(call.arguments, given)
         batch, start = self._batch_of(call, rows=shape[0])
-        real = self._unpadded(call, shape) if given.token_mask is None else given.token_mask
+        real = self._real_tokens(call, shape) if given.token_mask is None else given.token_mask
         batch.write(start, tokens.reshape(shape), real.reshape(shape), _restarts(call, shape))
         if self.generation is not None:
             self.generation.batch = batch
@@ -133,17 +143,17 @@ class Tracker:
                 return batch, call.cached - batch.cached
         return Batch(rows, call.cached or 0, generated=self.generation is not None), 0
 
-    def _unpadded(self, call: _Call, shape: tuple[int, int]) -> Tensor:
+    def _real_tokens(self, call: _Call, shape: tuple[int, int]) -> Tensor:
         mask, (rows, width) = call.arguments.get("attention_mask"), shape
         is_2d = isinstance(mask, Tensor) and mask.ndim == 2
         if mask is not None and is_2d and len(mask) == rows and mask.shape[1] >= width:
             return mask[:, mask.shape[1] - width :] != 0
-        means_padding = call.model is not None and conventions().takes_a_batch(call.model)
+        means_padding = is_transformers_model(call.model)
         if mask is not None and means_padding and self.generation is None:
             got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
             raise ValueError(
-                f"attention_mask must have shape [{rows}, {width} or more] for padding to be "
-                f"told from tokens, got {got}"
+                f"attention_mask must have shape [{rows}, {width} or more] so that padding "
+                f"can be found, got {got}"
             )
         return torch.ones(shape, dtype=torch.bool)
 
@@ -154,7 +164,7 @@ class Tracker:
         def followed(*args: Any, **kwargs: Any) -> Any:
             if self.generation is not None:
                 return generate(*args, **kwargs)
-            generation = conventions().plan_generation(model, by_name(generate, args, kwargs))
+            generation = Generation.of_call(model, named_arguments(generate, args, kwargs))
             self.generation = generation
             try:
                 output = generate(*args, **kwargs)
@@ -176,9 +186,9 @@ def _restarts(call: _Call, shape: tuple[int, int]) -> Tensor:
 def _shape_and_tokens(
     arguments: dict[str, Any], given: LayerInput
 ) -> tuple[tuple[int, int], Tensor]:
-    """The rows and columns of a call, and its token ids. The layer may have them flattened."""
+    """The call's numbers of rows and columns, and its token ids, even if ``given`` is flat."""
     shape, tokens = given.x.shape[:-1], given.token_ids
-    inputs = first_given(arguments, ("input_ids", "inputs_embeds", *arguments))
+    inputs = first_present(arguments, ("input_ids", "inputs_embeds", *arguments))
     if isinstance(inputs, Tensor):
         are_ids = not inputs.is_floating_point()
         outer = inputs.shape if are_ids else inputs.shape[:-1]

@@ -1,8 +1,9 @@
-"""Reaching into the router of any transformers family, with no code for any one of them.
+"""Changing or observing the router of any transformers family, with no code for any one of them.
 
 Routers differ in score, bias, groups, normalisation and scale. But each picks its experts with one
-``topk`` over all of them, and computes the weights from what that returns. So the router runs as
-written, and only that call is answered by us. The weights and their gradients stay the family's.
+``topk`` over all of them, and computes the weights from the result. So the router runs unchanged
+under a ``TorchFunctionMode`` that replaces only that call. The weights and their gradients are
+still computed by the family's own code.
 """
 
 from abc import ABC, abstractmethod
@@ -12,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from moe_ref.control.layers import Choice
+from moe_ref._models.layers import Choice
 
 _TOP_K_ARGUMENTS = ("input", "k", "dim", "largest", "sorted")
 
 
-class _AtTopK(TorchFunctionMode, ABC):
+class _TopKMode(TorchFunctionMode, ABC):
     """Passes every ``topk`` over the experts to :meth:`select`."""
 
     def __init__(self, num_experts: int) -> None:
@@ -28,7 +29,7 @@ class _AtTopK(TorchFunctionMode, ABC):
 
     @abstractmethod
     def select(self, call: dict[str, Any], scores: Tensor) -> Any:
-        """``scores`` is the input of the ``call``, before a group limit masked any."""
+        """Answer the ``topk`` ``call``. ``scores`` is its input before a group limit masked it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.topk, Tensor.topk):
@@ -47,8 +48,8 @@ class _AtTopK(TorchFunctionMode, ABC):
         return result
 
 
-class OtherTopK(_AtTopK):
-    """The router takes ``top_k`` experts, out of all groups."""
+class OtherTopK(_TopKMode):
+    """The router takes ``top_k`` experts, with no limit on their groups."""
 
     def __init__(self, num_experts: int, top_k: int) -> None:
         super().__init__(num_experts)
@@ -61,8 +62,8 @@ class OtherTopK(_AtTopK):
         return best
 
 
-class GivenIds(_AtTopK):
-    """The router takes the ids of ``choice``. A hash router reads them from its ``table``."""
+class GivenIds(_TopKMode):
+    """The router takes the ids of ``choice``. A hash router gets them in place of ``table``'s."""
 
     def __init__(self, num_experts: int, choice: Choice, table: Tensor | None) -> None:
         super().__init__(num_experts)
@@ -71,24 +72,24 @@ class GivenIds(_AtTopK):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
         is_lookup = func is Tensor.__getitem__ and args[0] is self.table
-        return self._in_place_of(result, None) if is_lookup else result
+        return self._replace_ids(result, None) if is_lookup else result
 
     def select(self, call: dict[str, Any], scores: Tensor) -> Any:
-        ids = self._in_place_of(torch.topk(**call).indices, scores.flatten(0, -2))
+        ids = self._replace_ids(torch.topk(**call).indices, scores.flatten(0, -2))
         return torch.return_types.topk((scores.gather(-1, ids), ids))
 
-    def _in_place_of(self, own: Tensor, scores_TE: Tensor | None) -> Tensor:
+    def _replace_ids(self, own: Tensor, scores_TE: Tensor | None) -> Tensor:
         (ids_TK, free_T), own_TK = self.choice, own.flatten(0, -2)
-        if own_TK.shape != ids_TK.shape:  # a single group is being scored, or K is another
+        if own_TK.shape != ids_TK.shape:  # this topk scores one group, or the trace has another K
             return own
         empty_TK = ids_TK == self.num_experts
         if free_T is not None:
             ids_TK, empty_TK = own_TK.where(free_T[:, None], ids_TK), empty_TK & ~free_T[:, None]
         if scores_TE is not None and scores_TE.shape[1] > self.num_experts:
-            # A trace has identity experts as empty slots. The router's favourites fill them.
-            favourites = scores_TE[:, self.num_experts :].argsort(dim=1, descending=True)
-            nth_TK = (empty_TK.cumsum(dim=1) - 1).clamp(0, favourites.shape[1] - 1)
-            ids_TK = ids_TK + favourites.gather(1, nth_TK) * empty_TK
+            # A trace stores an identity expert as an empty slot. Fill those with the best ones.
+            best = scores_TE[:, self.num_experts :].argsort(dim=1, descending=True)
+            nth_TK = (empty_TK.cumsum(dim=1) - 1).clamp(0, best.shape[1] - 1)
+            ids_TK = ids_TK + best.gather(1, nth_TK) * empty_TK
         elif empty_TK.any():
             raise ValueError(
                 f"trace must fill all of a token's slots or none, as transformers' routers have "
@@ -98,21 +99,35 @@ class GivenIds(_AtTopK):
         return ids_TK.reshape(own.shape)
 
 
-_SCORES = {"softmax": "softmax", "sigmoid": "sigmoid", "softplus": "sqrt_softplus"}
-
-
 class ScoreListener(TorchFunctionMode):
-    """Notes which score a router applies to its logits."""
+    """Finds out which score function a router applies, from the functions that it calls."""
 
-    score = "softmax"
-    _last: tuple[Tensor, Tensor] | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.reset()
+
+    def reset(self) -> None:
+        self._called: set[str] = set()
+        self._input: Tensor | None = None
+        self._output: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if (name := getattr(func, "__name__", "")) in _SCORES:
-            self.score, self._last = _SCORES[name], (result, args[0])
+        name = getattr(func, "__name__", "")
+        if name in ("softmax", "sigmoid", "softplus"):
+            self._called.add(name)
+            self._input, self._output = args[0], result
+        elif name == "sqrt" and args[0] is self._output and "softplus" in self._called:
+            self._called = self._called - {"softplus"} | {"sqrt_softplus"}
+            self._output = result
         return result
 
+    @property
+    def score(self) -> str | None:
+        """The score's name. ``None`` if the router called no score that we know, or several."""
+        is_known = len(self._called) == 1 and "softplus" not in self._called
+        return next(iter(self._called)) if is_known else None
+
     def logits(self, returned: Tensor) -> Tensor:
-        """A router returns its logits first, or else their scores, as Gemma 4's does."""
-        return self._last[1] if self._last is not None and self._last[0] is returned else returned
+        """Most routers return their logits first. Some, such as Gemma 4's, return their scores."""
+        return self._input if self._input is not None and returned is self._output else returned

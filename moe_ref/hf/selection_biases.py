@@ -1,4 +1,4 @@
-"""A model's selection biases: updating them, and saving them where only an adapter is saved."""
+"""Updating a model's selection biases, and saving them with a PEFT adapter."""
 
 import functools
 import os
@@ -11,24 +11,27 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from moe_ref._io import write_atomically
-from moe_ref.control.layers import RoutedLayer
-from moe_ref.control.patching import by_name
-from moe_ref.hf.interface import is_sharded
-from moe_ref.hf.routed import BIAS_NAMES
+from moe_ref._models import RoutedLayer
+from moe_ref._models.hooks import named_arguments
+from moe_ref._models.transformers_block import BIAS_NAMES, is_sharded
 from moe_ref.routing.load import update_selection_bias
 
-_PEFTS_OWN = re.compile(r"\.(modules_to_save|original_module)\.")  # a router that it saves whole
+# PEFT itself saves a router that is in `modules_to_save`, with its bias.
+_SAVED_BY_PEFT = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
 class SelectionBiases:
+    """The selection biases of ``layers``. They may be sharded, and then every rank must call."""
+
     def __init__(self, model: nn.Module, layers: list[RoutedLayer]) -> None:
         self.model, self.layers = model, layers
 
     def prepare(self) -> None:
+        """Make the biases fp32, and make a PEFT model's ``save_pretrained`` include them."""
         biases = [bias for layer in self.layers for bias in layer.selection_biases()]
         for bias in biases:
             if bias.element_size() < 4 and not is_sharded(bias):
-                bias.data = bias.data.float()  # in bf16 a step of 0.001 is lost beyond 0.5
+                bias.data = bias.data.float()  # bf16 loses a step of 0.001 once a bias passes 0.5
         if biases and hasattr(type(self.model), "active_peft_config"):
             vars(self.model)["save_pretrained"] = functools.partial(_save_adapter, self.model)
 
@@ -36,28 +39,30 @@ class SelectionBiases:
     def update(self, loads: dict[str, Tensor], rate: float) -> None:
         for layer in self.layers:
             for bias in layer.selection_biases():
-                value = whole(bias).clone()
+                value = _gathered(bias).clone()
                 update_selection_bias(value, loads[layer.name], rate)
-                assign(bias, value)
+                _assign(bias, value)
 
     def values(self) -> dict[str, list[Any]]:
-        """As JSON can hold them. Every rank must ask."""
-        return {e.name: [whole(b).tolist() for b in e.selection_biases()] for e in self.layers}
+        """Each layer's biases as lists, which JSON can store."""
+        return {
+            layer.name: [_gathered(bias).tolist() for bias in layer.selection_biases()]
+            for layer in self.layers
+        }
 
     @torch.no_grad()
     def restore(self, values: dict[str, list[Any]]) -> None:
         for layer in self.layers:
-            for bias, value in zip(
-                layer.selection_biases(), values.get(layer.name, []), strict=False
-            ):
-                assign(bias, torch.tensor(value, dtype=bias.dtype, device=bias.device))
+            stored = values.get(layer.name, [])
+            for bias, value in zip(layer.selection_biases(), stored, strict=False):
+                _assign(bias, torch.tensor(value, dtype=bias.dtype, device=bias.device))
 
 
-def whole(tensor: Any) -> Tensor:
+def _gathered(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def assign(bias: Any, value: Tensor) -> None:
+def _assign(bias: Any, value: Tensor) -> None:
     if is_sharded(bias):
         from torch.distributed.tensor import distribute_tensor
 
@@ -68,14 +73,15 @@ def assign(bias: Any, value: Tensor) -> None:
 def _save_adapter(
     model: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
 ) -> None:
-    """PEFT writes only its own keys, but loads any key in the file. So the biases are added."""
+    """Save as PEFT does, then add the biases to the file. PEFT loads every key that it finds."""
     type(model).save_pretrained(model, save_directory, *args, **kwargs)
-    given = by_name(type(model).save_pretrained, (model, save_directory, *args), kwargs)
+    given = named_arguments(type(model).save_pretrained, (model, save_directory, *args), kwargs)
     state = given.get("state_dict") or model.state_dict()
     biases = {
-        key: whole(value).detach().cpu().clone()
+        key: _gathered(value).detach().cpu().clone()
         for key, value in state.items()
-        if key.rpartition(".")[2] in (*BIAS_NAMES, "selection_bias") and not _PEFTS_OWN.search(key)
+        if key.rpartition(".")[2] in (*BIAS_NAMES, "selection_bias")
+        and not _SAVED_BY_PEFT.search(key)
     }
     if not given.get("is_main_process", True):
         return

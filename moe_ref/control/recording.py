@@ -7,10 +7,9 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from moe_ref.control.batches import Batch, BatchSlice
-from moe_ref.control.layers import LayerRun, RoutedLayer, find_layers
+from moe_ref._models import LayerRun, RoutedLayer, Tracker, find_layers
+from moe_ref._models.batches import Batch, BatchSlice
 from moe_ref.control.trace import RoutingTrace
-from moe_ref.control.tracking import Tracker
 
 
 @contextmanager
@@ -18,8 +17,9 @@ def record_routing(model: nn.Module) -> Iterator[RoutingTrace]:
     """Record the experts that every real token is sent to, before any drop.
 
     ``model`` is built on ``MoELayer``, or uses transformers' experts interface. Each call adds
-    its samples, unless it continues the last call's cache, as the steps of ``generate`` do.
-    Padding is left out, and so is a checkpoint's second run. Read the trace after the block.
+    its samples, unless it continues the previous call's KV cache, as ``generate``'s steps do.
+    Padding is left out, and so are the runs that activation checkpointing repeats. Read the trace
+    after the block.
     """
     layers = find_layers(model)
     tracker = Tracker(model, layers)
@@ -31,19 +31,19 @@ def record_routing(model: nn.Module) -> Iterator[RoutingTrace]:
         num_experts[where.key] = num_experts[layer.name]
         runs.append((where, run.chosen_TK.to("cpu", torch.int32, copy=True)))
 
-    trace = RoutingTrace.__new__(RoutingTrace)
+    trace = RoutingTrace.__new__(RoutingTrace)  # filled in when the block ends
     try:
         with ExitStack() as stack:
             stack.enter_context(tracker.following())
             for layer in layers:
-                stack.enter_context(layer.watched(note))
+                stack.enter_context(layer.on_run(note))
             yield trace
     finally:
         vars(trace).update(vars(_assemble(runs, num_experts)))
 
 
 def _assemble(runs: list[tuple[BatchSlice, Tensor]], num_experts: dict[str, int]) -> RoutingTrace:
-    """Lay each layer's runs on the grid of their batch, then keep the real tokens."""
+    """Write each run's ids into its batch's grid of tokens, then keep the real tokens."""
     batches = list(dict.fromkeys(where.batch for where, _ in runs))
     if not batches:
         return RoutingTrace({}, num_experts, torch.zeros(0, dtype=torch.int64))
@@ -66,5 +66,5 @@ def _assemble(runs: list[tuple[BatchSlice, Tensor]], num_experts: dict[str, int]
         lengths=torch.cat([batch.real.sum(dim=1) for batch in batches]),
         token_ids=torch.cat([batch.tokens[batch.real] for batch in batches]),
         generated=torch.cat([torch.full((len(b.real),), b.generated) for b in batches]),
-        fill="keep",  # a caller's expert_ids may repeat
+        fill="keep",  # a caller who passed expert_ids may have repeated an expert on purpose
     )

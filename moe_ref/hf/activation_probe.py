@@ -1,7 +1,8 @@
-"""Which of our activations a transformers experts module computes, if any.
+"""Finding out which of our activations a transformers experts module computes, if any.
 
-No flag says so: clamps and offsets live in a private method. So the module's own function is run
-on values from tiny to huge, and an activation is taken only if it gives the same numbers.
+No flag tells us, because clamps and offsets are written in a private method. So the module's own
+function is run on values from tiny to huge, and we use an activation only if it gives the same
+numbers.
 """
 
 import functools
@@ -14,16 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from moe_ref._compat import experts_activation
+from moe_ref._models.transformers_block import expert_weights
 from moe_ref.activations import activate
 from moe_ref.config import Activation
-from moe_ref.hf.interface import expert_weights
 
 _LIMITS, _ALPHAS = ("limit", "swiglu_limit"), ("alpha", "swiglu_alpha")
-SETTINGS = (*_LIMITS, *_ALPHAS)
+ACTIVATION_SETTINGS = (*_LIMITS, *_ALPHAS)
 
 
 @torch.no_grad()
-def recognise(experts: Any) -> tuple[Activation, bool] | None:
+def recognise_activation(experts: Any) -> tuple[Activation, bool] | None:
     """Return the activation and whether gate and up are interleaved; ``None`` if unknown."""
     if _has_state(experts):
         return None
@@ -37,7 +38,10 @@ def recognise(experts: Any) -> tuple[Activation, bool] | None:
 
 
 def same_function(ours: Callable[[Tensor], Tensor], theirs: Callable[..., Any], width: int) -> bool:
-    """Small inputs tell GELU from its approximations, and large ones reveal a clamp."""
+    """Compare two functions on rows of ``width`` random values.
+
+    Small values tell GELU from its approximations, and large values reveal a clamp.
+    """
     rows = max(16, 4096 // width)
     x = torch.randn(1, rows, width, generator=torch.Generator().manual_seed(0), device="cpu")
     x = x.double() * torch.logspace(-1, 4, rows, device="cpu")[:, None]
@@ -61,12 +65,13 @@ def _candidates(experts: Any) -> Iterator[Activation]:
         yield from map(Activation, ("relu2", "gelu", "relu"))
         return
     yield Activation("geglu")
-    limits, alphas = [None, *_numbers(experts, _LIMITS)], [1.0, *_numbers(experts, _ALPHAS)]
-    # Those with a limit come first: one beyond the probe's reach is safer kept than dropped.
+    limits = [None, *_positive_settings(experts, _LIMITS)]
+    alphas = [1.0, *_positive_settings(experts, _ALPHAS)]
+    # Candidates with a limit come first, so that a limit too large for the probe is not lost.
     for limit, alpha, offset in itertools.product(reversed(limits), alphas, (0.0, 1.0)):
         yield Activation("swiglu", limit, alpha, offset)
 
 
-def _numbers(experts: Any, names: tuple[str, ...]) -> list[float]:
+def _positive_settings(experts: Any, names: tuple[str, ...]) -> list[float]:
     values = (getattr(experts, name, None) for name in names)
     return [float(v) for v in values if isinstance(v, int | float) and 0 < v < math.inf]

@@ -1,10 +1,11 @@
-"""Running a model one block at a time over many batches, whatever lies between its blocks.
+"""Running a model one block at a time over many batches, without knowing its architecture.
 
-To run block ``i``, the model itself is called. Earlier blocks hand back what they gave before,
-and the call is abandoned after block ``i``. So masks, positions and residuals are the model's own.
+To run block ``i``, we call the whole model. The earlier blocks return their stored outputs without
+computing, and an exception ends the call after block ``i``. So the model's own code still prepares
+the masks, positions and residuals.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -12,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_ref._compat import clone_tensors, tensors_in
-from moe_ref.control.layers import RoutedLayer, conventions
-from moe_ref.control.patching import patched
+from moe_ref._models import RoutedLayer
+from moe_ref._models.batches import run_batch
+from moe_ref._models.hooks import patched
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -22,22 +24,22 @@ class _BlockDone(Exception):
     pass
 
 
-class Stepper:
+class BlockRunner:
     """Holds each batch's activations between one block and the next."""
 
     def __init__(self, model: nn.Module, layers: list[RoutedLayer], batches: Sequence[Any]) -> None:
         self._model, self._batches = model, batches
         self._outputs: list[list[Any]] = [[] for _ in batches]
-        self.blocks, self._is_chain = self._survey(layers)
+        self.blocks, self._is_chain = self._find_blocks(layers)
 
     def run(self, index: int) -> None:
-        """Run block ``index`` on every batch. Until :meth:`keep`, it may be run again."""
+        """Run block ``index`` on every batch. Until :meth:`advance`, it may be run again."""
         self._latest = [self._run_one(index, *pair) for pair in enumerate(self._batches)]
 
-    def keep(self) -> None:
+    def advance(self) -> None:
         """Make the last run's outputs the next block's inputs."""
         for outputs, latest in zip(self._outputs, self._latest, strict=True):
-            # In a plain chain only the last output matters, and it stands in for all of them.
+            # If each block feeds the next, only the last output is read, so the others are freed.
             outputs[:] = [latest] * (len(outputs) + 1) if self._is_chain else [*outputs, latest]
 
     def _run_one(self, index: int, number: int, batch: Any) -> Any:
@@ -50,19 +52,12 @@ class Stepper:
         with ExitStack() as stack, suppress(_BlockDone):
             for n, output in enumerate(self._outputs[number]):
                 is_read = not self._is_chain or n == index - 1
-                stack.enter_context(patched(self.blocks[n], "forward", _stand_in(output, is_read)))
+                stack.enter_context(patched(self.blocks[n], "forward", _returning(output, is_read)))
             stack.enter_context(self.blocks[index].register_forward_hook(finish))
-            self._call(batch)
+            run_batch(self._model, batch)
         return result[0]
 
-    def _call(self, batch: Any) -> None:
-        options = conventions().options_without_cache(self._model)
-        if isinstance(batch, Mapping):
-            self._model(**{**options, **batch})
-        else:
-            self._model(*(batch if isinstance(batch, tuple | list) else (batch,)), **options)
-
-    def _survey(self, layers: list[RoutedLayer]) -> tuple[list[nn.Module], bool]:
+    def _find_blocks(self, layers: list[RoutedLayer]) -> tuple[list[nn.Module], bool]:
         """Run one batch, to learn the blocks' order and whether each feeds the next directly."""
         order: list[nn.Module] = []
         links: list[bool] = []
@@ -82,23 +77,25 @@ class Stepper:
             last[:] = [tensor.clone() for tensor in tensors_in(output)[:1]]
 
         with ExitStack() as stack:
-            for block in dict.fromkeys(block for layer in layers for block in _blocks_near(layer)):
+            for block in dict.fromkeys(
+                block for layer in layers for block in _blocks_around(layer)
+            ):
                 stack.enter_context(block.register_forward_pre_hook(before, with_kwargs=True))
                 stack.enter_context(block.register_forward_hook(after))
-            self._call(self._batches[0])
+            run_batch(self._model, self._batches[0])
         return order, all(links) and len({type(block) for block in order}) == 1
 
 
-def _blocks_near(layer: RoutedLayer) -> list[nn.Module]:
-    """The members of the outermost list that holds the layer; without one, the layer's block."""
-    for holder in layer.holders:
-        if isinstance(holder, _LISTS):
-            return _members(holder)
+def _blocks_around(layer: RoutedLayer) -> list[nn.Module]:
+    """The modules in the outermost list around the layer. With no such list, the layer's block."""
+    for container in layer.ancestors:
+        if isinstance(container, _LISTS):
+            return _members(container)
     return [layer.block]
 
 
-def _members(holder: nn.Module) -> list[nn.Module]:
-    children = holder.children()
+def _members(container: nn.Module) -> list[nn.Module]:
+    children = container.children()
     return [m for child in children for m in (_members(child) if _is_list(child) else [child])]
 
 
@@ -106,6 +103,6 @@ def _is_list(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList | nn.ModuleDict)  # these cannot be called
 
 
-def _stand_in(output: Any, is_read: bool) -> Callable[..., Any]:
-    # A copy, as the model may change a block's output in place.
+def _returning(output: Any, is_read: bool) -> Callable[..., Any]:
+    # Return a copy, because the model may change a block's output in place.
     return lambda *args, **kwargs: clone_tensors(output) if is_read else output

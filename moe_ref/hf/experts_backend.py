@@ -1,0 +1,195 @@
+"""Running a transformers model's experts on our backends, with PEFT's LoRA adapters kept low-rank.
+
+Importing this file adds our backends to transformers' public registry of experts implementations.
+That changes no model until one selects them by name, or through :func:`use_backend`.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from moe_ref._checks import check_choice, check_type
+from moe_ref._compat import (
+    activation_parts,
+    experts_implementation,
+    post_expert_norm,
+    replace_lora_activation,
+    select_experts_implementation,
+)
+from moe_ref._io import import_extra
+from moe_ref._models.hooks import patched
+from moe_ref._models.transformers_block import (
+    LORA_FACTORS,
+    expert_weights,
+    is_interface_experts,
+    is_sharded,
+)
+from moe_ref._tensors import FLOATS, at_least_fp32, autocast_dtype
+from moe_ref.backends.choice import BACKENDS
+from moe_ref.backends.experts import run_experts
+from moe_ref.config import Activation
+from moe_ref.hf.activation_probe import ACTIVATION_SETTINGS, recognise_activation
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def use_backend(model: Model, backend: str = "auto") -> Model:
+    """Make a transformers model run its experts on :func:`~moe_ref.apply_experts`, and return it.
+
+    The model keeps its modules, routers, weights and checkpoints. PEFT's adapters on the experts,
+    added before or after, run as :class:`~moe_ref.weights.LowRank` projections. An activation that
+    the fused kernels do not know runs unfused, through the model's own function;
+    ``backend="triton"`` refuses it. To go back, call
+    ``model.set_experts_implementation("grouped_mm")``.
+    """
+    check_type("model", model, nn.Module)
+    check_choice("backend", backend, BACKENDS)
+    _register_backends()
+    found: list[Any] = [module for module in model.modules() if is_interface_experts(module)]
+    if not found:
+        raise ValueError(
+            f"model must use transformers' experts interface, but {type(model).__name__} would "
+            "never call it. Dense models, converted models, Llama 4, DBRX and Switch do not use it"
+        )
+    for experts in found:
+        _check_experts(experts, backend)
+    for experts in found:
+        select_experts_implementation(experts, _registered_name(backend))
+    _patch_peft_lora()
+    return model
+
+
+def experts_forward(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, backend: str
+) -> Tensor:
+    """What transformers calls in place of an experts module's own ``forward``."""
+    weights = expert_weights(experts, _known_activation(experts))  # views, not copies
+    x = hidden_states
+    if x.dtype != (dtype := experts.down_proj.dtype) and not autocast_dtype(x):
+        x = x.to(dtype)
+    # The model made these inputs, so we skip the checks. It marks an empty slot with E, as we do.
+    run = _run_with_norm(experts) if vars(experts).get("has_post_expert_norm") else run_experts
+    y = run(x, top_k_index, top_k_weights, weights, backend)
+    return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
+
+
+def _run_with_norm(experts: Any) -> Callable[..., Tensor]:
+    """``run_experts`` for families that normalise an expert's output before they weight it.
+
+    Each slot runs as a token of its own with weight 1. The norm and the weighted sum follow.
+    """
+
+    def run(x: Tensor, ids_TK: Tensor, weights_TK: Tensor, *how: Any) -> Tensor:
+        num_experts, ids_R = len(experts.down_proj), ids_TK.flatten()
+        rows_RD = x[:, None].expand(-1, ids_TK.shape[1], -1).flatten(0, 1)
+        rows_RD = run_experts(rows_RD, ids_R[:, None], weights_TK.new_ones(len(ids_R), 1), *how)
+        rows_RD = post_expert_norm(experts, rows_RD, ids_R.clamp(0, num_experts - 1))
+        used_TK = (ids_TK >= 0) & (ids_TK < num_experts)
+        slots_TKD = at_least_fp32(rows_RD).unflatten(0, ids_TK.shape).where(used_TK[..., None], 0)
+        return (slots_TKD * weights_TK.where(used_TK, 0)[..., None]).sum(dim=1)
+
+    return run
+
+
+@dataclass
+class _Recognised:
+    """The activation found for an experts module, and the module's settings at that time."""
+
+    settings: tuple[Any, ...]
+    activation: tuple[Activation, bool] | None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # This is stored on the module. So a process that unpickles the model imports this file,
+        # which registers the backends, and then finishes the set-up of `use_backend` here.
+        vars(self).update(state)
+        _patch_peft_lora()
+
+
+def _known_activation(experts: Any) -> tuple[Activation, bool] | None:
+    """Recognise the activation once, and again if one of its settings is changed."""
+    last = getattr(experts, "_moe_ref_recognised", None)
+    if not torch.compiler.is_compiling():
+        settings = (*activation_parts(experts), *map(vars(experts).get, ACTIVATION_SETTINGS))
+        if last is None or last.settings != settings:
+            last = experts._moe_ref_recognised = _Recognised(
+                settings, recognise_activation(experts)
+            )
+    return None if last is None else last.activation
+
+
+def _check_experts(experts: Any, backend: str) -> None:
+    if (dtype := experts.down_proj.dtype) not in FLOATS:
+        raise TypeError(
+            f"the experts' dtype must be one of {FLOATS}, got {dtype}; read a quantised "
+            "checkpoint with load_model"
+        )
+    if _known_activation(experts) is None and backend == "triton":
+        raise ValueError(
+            f"backend='triton' cannot run: the activation of {type(experts).__name__} is not one "
+            "that it fuses. backend='auto' runs it unfused"
+        )
+
+
+def _registered_name(backend: str) -> str:
+    return "moe_ref" if backend == "auto" else f"moe_ref_{backend}"
+
+
+def _register_backends() -> None:
+    registry = import_extra("transformers.integrations.moe").ExpertsInterface
+    for backend in BACKENDS:
+        registry.register(
+            _registered_name(backend), functools.partial(experts_forward, backend=backend)
+        )
+
+
+@functools.cache
+def _patch_peft_lora() -> None:
+    """Make PEFT pass LoRA's A and B to experts on our backend. Otherwise it forms W + BA.
+
+    This patches the class ``ParamWrapper`` itself, because adapters may be added later. For any
+    other module, the patched method calls the original.
+    """
+    try:
+        from peft.tuners.lora import layer as lora_layers
+    except ImportError:
+        return
+
+    def replacement(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def activate(wrapper: Any, active: list[str]) -> AbstractContextManager[None]:
+            adapters = [name for name in active if name in wrapper.lora_A]
+            if len(adapters) == 1 and _can_stay_low_rank(wrapper):
+                return _with_lora_factors(wrapper, adapters[0])
+            return original(wrapper, active)
+
+        return activate
+
+    replace_lora_activation(lora_layers, replacement)
+
+
+def _can_stay_low_rank(wrapper: Any) -> bool:
+    experts = wrapper.get_base_layer()
+    return (
+        is_interface_experts(experts)
+        and str(experts_implementation(experts)).startswith("moe_ref")
+        and wrapper.parameter_name in ("gate_up_proj", "up_proj", "down_proj")
+        and (weight := wrapper.get_param()).dtype in FLOATS
+        and not is_sharded(weight)
+    )
+
+
+def _with_lora_factors(wrapper: Any, adapter: str) -> AbstractContextManager[None]:
+    experts = wrapper.get_base_layer()
+    left, right, scale = wrapper.get_delta_factors(adapter)  # the stored weight gains left @ right
+    a, b = (left.mT, right.mT) if experts.is_transposed else (right, left)
+    others = vars(experts).get(LORA_FACTORS, {})  # each weight has a wrapper of its own
+    return patched(experts, LORA_FACTORS, others | {wrapper.parameter_name: (a, b, scale)})
+
+
+with suppress(ImportError):  # load_layer, load_experts and upcycle work without transformers
+    _register_backends()
