@@ -138,6 +138,20 @@ def enclosing_checkpoints() -> Checkpoints:
     return Checkpoints(recording, None)
 
 
+def before_recomputation(checkpoint: Any, callback: Callable[[], None]) -> None:
+    """Call ``callback`` whenever one of :func:`enclosing_checkpoints` is about to be repeated."""
+    if isinstance(checkpoint, torch.autograd.function.BackwardCFunction):
+        checkpoint.register_prehook(lambda _: callback())
+        return
+    recompute = checkpoint.recompute_fn
+
+    def call_then_recompute(*args: Any) -> Any:
+        callback()
+        return recompute(*args)
+
+    checkpoint.recompute_fn = call_then_recompute
+
+
 def experts_activation(experts: Any) -> Callable[[Tensor], Tensor]:
     """The function that a transformers experts module applies between its two projections."""
     return experts._apply_gate if experts.has_gate else experts.act_fn

@@ -14,6 +14,7 @@ from torch import nn
 from moe_ref._compat import (
     WRAPPED,
     after_backward,
+    before_recomputation,
     enclosing_checkpoints,
     offload_hook,
     running_backward,
@@ -120,8 +121,8 @@ def reinstalled_in_backward(
     the gradient of another function.
     """
 
-    def on_gradient(served: set[object], _: object) -> None:
-        if (task := running_backward()) in served:  # through another output of the same call
+    def install_once(served: set[object], *_: object) -> None:
+        if (task := running_backward()) is None or task in served:
             return
         served.add(task)
         if (stack := _RUNNING.get(task)) is None:
@@ -133,14 +134,13 @@ def reinstalled_in_backward(
     def on_output(module: nn.Module, args: Any, output: Any) -> None:
         if recomputing():
             return
-        hook = functools.partial(on_gradient, set())
+        hook = functools.partial(install_once, set())
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(hook)
-        # Inside a reentrant checkpoint no output has a gradient, but the checkpoint is a node.
+        # A checkpoint around the whole call is repeated before a gradient reaches these outputs.
         for checkpoint in enclosing_checkpoints().recording:
-            if hasattr(checkpoint, "register_prehook"):
-                checkpoint.register_prehook(hook)
+            before_recomputation(checkpoint, hook)
 
     with ExitStack() as hooks:
         for module in modules:

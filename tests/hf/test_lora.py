@@ -122,7 +122,7 @@ def test_a_converted_model_takes_its_own_adapters(tmp_path):
 
 
 LOADERS = {
-    "PeftModel.from_pretrained": peft.PeftModel.from_pretrained,
+    "PeftModel.from_pretrained": lambda model, path: peft.PeftModel.from_pretrained(model, path),
     "transformers' load_adapter": lambda model, path: model.load_adapter(str(path)),
     "PeftModel.load_adapter": lambda model, path: model.load_adapter(path, "second"),
 }
