@@ -91,11 +91,12 @@ def running_backward() -> int | None:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
+    """Call ``callback`` when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def next_node_number() -> int:
-    """Autograd numbers its nodes in the order in which a thread makes them."""
+    """The number that autograd will give to the next node that this thread makes."""
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
@@ -255,7 +256,7 @@ def offload_hook(module: torch.nn.Module) -> Any:
 
 
 def store_offloaded_weight(hook: Any, name: str, weight: Tensor) -> None:
-    """Make accelerate's ``hook`` load ``weight`` from now on. The checkpoint's files stay as is."""
+    """Make accelerate's ``hook`` load ``weight`` from now on. The model's own files are kept."""
     from accelerate.utils import offload_weight  # type: ignore[import-untyped]
 
     store = hook.weights_map

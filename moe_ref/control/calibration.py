@@ -76,16 +76,18 @@ def calibrate(
         model: Built on ``MoELayer``, or using transformers' experts interface. It runs in
             evaluation mode, without gradients.
         batches: Each is the model's input: a tensor, a tuple of arguments or a dict of keywords.
-        finish: Given a layer's :class:`LayerStatistics`; it may change that layer's weights.
-        routing: Which rows an expert sees. ``"native"``: those routed to it. ``"bypass"``: all.
-            A number or ``"all"``: those routed under :func:`~moe_ref.override_routing`.
+        finish: Called with each layer's :class:`LayerStatistics`. It may change that layer's
+            weights.
+        routing: Which rows an expert sees. With ``"native"`` it sees those routed to it, and with
+            ``"bypass"`` all of them. With a number or ``"all"``, it sees those routed to it under
+            :func:`~moe_ref.override_routing` with that ``top_k``.
         layers: The names of the layers to calibrate; by default all.
         min_rows: An expert with fewer rows is starved. By default 0.5% of the tokens.
         wait_for_layer_completion: Finish and free a layer before the next starts. If false,
             ``finish`` runs in a second thread while the next layer collects its statistics. The
             result is the same and comes sooner, but two layers' Hessians are in memory at once.
         propagate_error: Feed each layer the output of the finished layers before it, not of the
-            original ones. It costs a second pass, and has to wait for each layer.
+            original ones. It costs a second pass, and needs ``wait_for_layer_completion=True``.
     """
     batches = _check_arguments(batches, finish, routing, min_rows)
     _check_order(wait_for_layer_completion, propagate_error)
@@ -118,6 +120,8 @@ def calibrate(
                 runner.run(index)
             runner.advance()
         done = {name: report for future in reports for name, report in future.result().items()}
+    # A layer that never runs, such as an unused prediction head, is an error only if it was asked
+    # for by name, or if no layer ran at all.
     if missed := [layer.name for layer in waiting if layers is not None or not done]:
         raise ValueError(
             f"the layers to calibrate must run when the model is called, got no run of {missed}"

@@ -15,8 +15,9 @@ def override_routing(model: nn.Module, top_k: int | str) -> Iterator[None]:
     """Route with another K: a number, or ``"all"`` for every expert of each layer.
 
     Group limits are lifted. Hash layers are left alone, as their tables have K columns. The
-    output changes, and with it the input of every later layer. To leave them unchanged, use
-    :func:`bypass_routing`. A router of your own must read its K from an int attribute ``top_k``.
+    output changes, and with it the input of every later layer. To observe more experts without
+    that change, use :func:`bypass_routing`. A router of your own must read its K from an int
+    attribute ``top_k``.
     """
     if isinstance(top_k, str):
         check_choice("top_k, if not a number,", top_k, ("all",))

@@ -34,6 +34,7 @@ from moe_ref.backends.choice import BACKENDS
 from moe_ref.backends.experts import run_experts
 from moe_ref.config import Activation
 from moe_ref.hf.activation_probe import ACTIVATION_SETTINGS, recognise_activation
+from moe_ref.weights import ExpertWeights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -73,27 +74,33 @@ def experts_forward(
     if x.dtype != (dtype := experts.down_proj.dtype) and not autocast_dtype(x):
         x = x.to(dtype)
     # The model made these inputs, so we skip the checks. It marks an empty slot with E, as we do.
-    run = _run_with_norm(experts) if vars(experts).get("has_post_expert_norm") else run_experts
-    y = run(x, top_k_index, top_k_weights, weights, backend)
+    if vars(experts).get("has_post_expert_norm"):
+        y = _run_with_norm(experts, x, top_k_index, top_k_weights, weights, backend)
+    else:
+        y = run_experts(x, top_k_index, top_k_weights, weights, backend)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
 
-def _run_with_norm(experts: Any) -> Callable[..., Tensor]:
+def _run_with_norm(
+    experts: Any,
+    x: Tensor,
+    ids_TK: Tensor,
+    weights_TK: Tensor,
+    weights: ExpertWeights,
+    backend: str,
+) -> Tensor:
     """``run_experts`` for families that normalise an expert's output before they weight it.
 
     Each slot runs as a token of its own with weight 1. The norm and the weighted sum follow.
     """
-
-    def run(x: Tensor, ids_TK: Tensor, weights_TK: Tensor, *how: Any) -> Tensor:
-        num_experts, ids_R = len(experts.down_proj), ids_TK.flatten()
-        rows_RD = x[:, None].expand(-1, ids_TK.shape[1], -1).flatten(0, 1)
-        rows_RD = run_experts(rows_RD, ids_R[:, None], weights_TK.new_ones(len(ids_R), 1), *how)
-        rows_RD = post_expert_norm(experts, rows_RD, ids_R.clamp(0, num_experts - 1))
-        used_TK = (ids_TK >= 0) & (ids_TK < num_experts)
-        slots_TKD = at_least_fp32(rows_RD).unflatten(0, ids_TK.shape).where(used_TK[..., None], 0)
-        return (slots_TKD * weights_TK.where(used_TK, 0)[..., None]).sum(dim=1)
-
-    return run
+    num_experts, ids_R = len(experts.down_proj), ids_TK.flatten()
+    rows_RD = x[:, None].expand(-1, ids_TK.shape[1], -1).flatten(0, 1)
+    ones_R1 = weights_TK.new_ones(len(ids_R), 1)
+    rows_RD = run_experts(rows_RD, ids_R[:, None], ones_R1, weights, backend)
+    rows_RD = post_expert_norm(experts, rows_RD, ids_R.clamp(0, num_experts - 1))
+    used_TK = (ids_TK >= 0) & (ids_TK < num_experts)
+    slots_TKD = at_least_fp32(rows_RD).unflatten(0, ids_TK.shape).where(used_TK[..., None], 0)
+    return (slots_TKD * weights_TK.where(used_TK, 0)[..., None]).sum(dim=1)
 
 
 @dataclass
@@ -116,9 +123,8 @@ def _known_activation(experts: Any) -> tuple[Activation, bool] | None:
     if not torch.compiler.is_compiling():
         settings = (*activation_parts(experts), *map(vars(experts).get, ACTIVATION_SETTINGS))
         if last is None or last.settings != settings:
-            last = experts._moe_ref_recognised = _Recognised(
-                settings, recognise_activation(experts)
-            )
+            last = _Recognised(settings, recognise_activation(experts))
+            experts._moe_ref_recognised = last
     return None if last is None else last.activation
 
 
@@ -142,9 +148,8 @@ def _registered_name(backend: str) -> str:
 def _register_backends() -> None:
     registry = import_extra("transformers.integrations.moe").ExpertsInterface
     for backend in BACKENDS:
-        registry.register(
-            _registered_name(backend), functools.partial(experts_forward, backend=backend)
-        )
+        forward = functools.partial(experts_forward, backend=backend)
+        registry.register(_registered_name(backend), forward)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ _SAVED_BY_PEFT = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
 class SelectionBiases:
-    """The selection biases of ``layers``. They may be sharded, and then every rank must call."""
+    """The selection biases of ``layers``. If they are sharded, every rank must make each call."""
 
     def __init__(self, model: nn.Module, layers: list[RoutedLayer]) -> None:
         self.model, self.layers = model, layers
