@@ -6,9 +6,3 @@ position each of the layer's rows is.
 
 transformers and PEFT are recognised by their modules' attributes, and are never imported here.
 """
-
-from moe_ref._models.layers import LayerInput, LayerRun, RoutedLayer
-from moe_ref._models.search import find_layers
-from moe_ref._models.tracking import Tracker
-
-__all__ = ["LayerInput", "LayerRun", "RoutedLayer", "Tracker", "find_layers"]

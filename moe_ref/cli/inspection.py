@@ -21,7 +21,8 @@ from rich.table import Table
 from torch import Tensor
 
 from moe_ref._io import import_extra, stream_text, write_atomically
-from moe_ref._models import LayerRun, RoutedLayer, find_layers
+from moe_ref._models.layers import LayerRun, RoutedLayer
+from moe_ref._models.search import find_layers
 from moe_ref.cli.common import choose_ranks, printable
 from moe_ref.cli.report import findings, render
 from moe_ref.control.calibration import default_min_rows

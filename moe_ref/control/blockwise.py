@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_ref._compat import clone_tensors, tensors_in
-from moe_ref._models import RoutedLayer
 from moe_ref._models.batches import run_batch
 from moe_ref._models.hooks import patched
+from moe_ref._models.layers import RoutedLayer
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 

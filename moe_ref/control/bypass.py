@@ -7,8 +7,10 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from moe_ref._models import LayerInput, RoutedLayer, Tracker, find_layers
 from moe_ref._models.hooks import weights_loaded
+from moe_ref._models.layers import LayerInput, RoutedLayer
+from moe_ref._models.search import find_layers
+from moe_ref._models.tracking import Tracker
 from moe_ref._models.transformers_block import is_sharded
 
 Observer = Callable[[str, int | Literal["shared"], str, Tensor], object]

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from moe_ref._checks import check_choice, check_int, check_type
-from moe_ref._models import RoutedLayer, find_layers
 from moe_ref._models.batches import check_batches, evaluating
 from moe_ref._models.hooks import compilation_suspended, weights_loaded
+from moe_ref._models.layers import RoutedLayer
+from moe_ref._models.search import find_layers
 from moe_ref._tensors import at_least_fp32, without_autocast
 from moe_ref.control.blockwise import BlockRunner
 from moe_ref.control.bypass import observe_experts

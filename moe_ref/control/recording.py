@@ -7,8 +7,10 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from moe_ref._models import LayerRun, RoutedLayer, Tracker, find_layers
 from moe_ref._models.batches import Batch, BatchSlice
+from moe_ref._models.layers import LayerRun, RoutedLayer
+from moe_ref._models.search import find_layers
+from moe_ref._models.tracking import Tracker
 from moe_ref.control.trace import RoutingTrace
 
 

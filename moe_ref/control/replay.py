@@ -23,10 +23,11 @@ from moe_ref._compat import (
     running_backward,
     running_node_number,
 )
-from moe_ref._models import LayerInput, RoutedLayer, Tracker, find_layers
 from moe_ref._models.batches import UNKNOWN_TOKEN, Batch, BatchSlice
 from moe_ref._models.hooks import compilation_suspended, recomputing, reinstalled_in_backward
-from moe_ref._models.layers import Choice
+from moe_ref._models.layers import Choice, LayerInput, RoutedLayer
+from moe_ref._models.search import find_layers
+from moe_ref._models.tracking import Tracker
 from moe_ref.control.trace import RoutingTrace
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moe_ref._checks import check_choice, check_int, check_type
 from moe_ref._io import CHECKSUM, load_tensors, save_tensors
-from moe_ref._models import find_layers
+from moe_ref._models.search import find_layers
 from moe_ref._tensors import INTEGERS, check_expert_ids, check_tensor
 from moe_ref.routing import count_load
 

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from moe_ref._checks import check_type
-from moe_ref._models import LayerRun, RoutedLayer, Tracker, find_layers
 from moe_ref._models.batches import BatchSlice
 from moe_ref._models.hooks import eager_hook, recomputing
+from moe_ref._models.layers import LayerRun, RoutedLayer
+from moe_ref._models.search import find_layers
+from moe_ref._models.tracking import Tracker
 from moe_ref.config import BalanceConfig
 from moe_ref.hf.selection_biases import SelectionBiases
 from moe_ref.layer import MoELayer

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from moe_ref._checks import check_choice, check_finite
-from moe_ref._models import LayerRun, RoutedLayer, Tracker, find_layers
 from moe_ref._models.batches import check_batches, evaluating, run_batch
+from moe_ref._models.layers import LayerRun, RoutedLayer
+from moe_ref._models.search import find_layers
+from moe_ref._models.tracking import Tracker
 from moe_ref._models.transformers_block import TransformersLayer, is_sharded
 from moe_ref._tensors import at_least_fp32
 from moe_ref.weights.parameter import PackedWeight

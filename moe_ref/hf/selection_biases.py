@@ -11,8 +11,8 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from moe_ref._io import write_atomically
-from moe_ref._models import RoutedLayer
 from moe_ref._models.hooks import named_arguments
+from moe_ref._models.layers import RoutedLayer
 from moe_ref._models.transformers_block import BIAS_NAMES, is_sharded
 from moe_ref.routing.load import update_selection_bias
 
