@@ -71,6 +71,10 @@ def read_json(path: str | os.PathLike[str], max_bytes: int = MAX_CONFIG_BYTES) -
         raise ValueError(f"{path} must be at most {max_bytes // 2**20} MiB; is it the right file?")
     try:
         values = json.loads(data)
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos : error.pos + 20]
+        place = f"at {rest!r}" if rest else "where the file ends"
+        raise ValueError(f"{path} is not JSON: {error}, {place}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON in UTF-8: {error}") from None
     if not isinstance(values, dict):

@@ -1,4 +1,4 @@
-"""A trainer on four ranks gives the very log-probabilities that a one-process sampler gave.
+"""A trainer on four ranks reproduces a one-process sampler's log-probabilities bit for bit.
 
 The model is a gated-delta mixer (GDN, a linear attention) and an MoE, twice over. The sampler
 draws each document a token at a time. The trainer packs the documents into one sequence, cuts it

@@ -103,6 +103,8 @@ def read_size(keys: Mapping[str, Any], size: str) -> int:
 
 def read_count(keys: Mapping[str, Any], key: str, default: int = 0, minimum: int = 0) -> int:
     """Read a whole number. A config may also write it as ``8.0``, or once for each layer."""
+    if key not in keys and default < minimum:
+        raise ValueError(f"the config must have a value for {key}")
     value = keys.get(key, default)
     if isinstance(value, list) and value:
         if any(item != value[0] for item in value):

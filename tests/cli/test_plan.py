@@ -76,8 +76,8 @@ def test_other_spellings(plan, config):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "is not JSON"),
-        (b"// note\n{}", "line 1 column 1"),
+        (b"", "where the file ends"),
+        (b"// note\n{}", "at '// note"),
         (b'{"a": 1,}', "line 1 column"),
         (b"[" * 100_000, "is not JSON"),
         (b"[1]", "must hold a JSON object"),
@@ -139,6 +139,12 @@ def test_keys_that_were_not_used_are_named(plan, tmp_path, capsys):
     assert unread == sorted([*new, "vision_config", "per_layer_config.3"])
     main(["plan", str(tmp_path)])
     assert "were not used: moe_chunk_experts" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_size_that_the_lora_estimate_needs_is_named(plan):
+    assert "must have a value for vocab_size" in plan(
+        MIXTRAL | {"vocab_size": None}, "--card", "24"
+    )
 
 
 def test_sizes_and_options_are_limited(plan, tmp_path, capsys):

@@ -60,7 +60,7 @@ def test_it_learns_resumes_and_writes_what_stock_loads(finetune, capsys):
     assert_all_near(load_file("again/adapter_model.safetensors"), adapter)
 
 
-def test_one_flag_trains_on_packed_experts(finetune, capsys):
+def test_one_flag_trains_on_quantised_experts(finetune, capsys):
     finetune("model text --quantize nvfp4 --steps 2 --accumulate 2")
     before, _, after = capsys.readouterr().out.split("held-out loss ")[1].split(";")[0].split()
     ids = torch.tensor(transformers.AutoTokenizer.from_pretrained("model")(TEXT).input_ids)

@@ -61,7 +61,7 @@ def save(folder, tensors, settings=None):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_it_stays_packed_and_has_the_values(layout, tmp_path):
+def test_it_stays_quantised_and_has_the_values(layout, tmp_path):
     expected = write(tmp_path, layout)
     found = hf.load_experts(tmp_path, "mlp", CONFIG)
     assert found.keys() == expected.keys()
@@ -99,7 +99,7 @@ def test_int4_groups_are_the_configs(group, last_of_first, tmp_path):
     assert (row == -1).nonzero().max() == last_of_first and (row[last_of_first + 1 :] == -2).all()
 
 
-def test_one_scale_a_matrix_biases_and_a_projection_that_is_not_packed(tmp_path):
+def test_one_scale_a_matrix_biases_and_a_projection_that_is_not_quantised(tmp_path):
     def matrix(rows, columns):
         weight, bias = torch.ones(rows, columns), {"bias": torch.arange(rows).float()}
         packed = {"weight": weight.to(E4M3), "weight_scale": torch.tensor(3.0)}

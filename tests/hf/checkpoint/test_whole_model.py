@@ -39,12 +39,12 @@ def stock(folder, **options):
     return model
 
 
-def packed_in(model):
+def quantized_in(model):
     return {name: p for name, p in model.named_parameters() if isinstance(p, PackedWeight)}
 
 
 def rounded(model, format):
-    """The model, with wide experts that have the values of packed ones."""
+    """The model, with float experts that have the values of quantised ones."""
     for name, weight in model.named_parameters():
         if name.endswith(("experts.gate_up_proj", "experts.up_proj", "experts.down_proj")):
             transposed = model.get_submodule(name.rpartition(".")[0]).is_transposed
@@ -67,7 +67,7 @@ def edit(folder, change=dict, **config):
 
 
 def publish(folder, layout, family="deepseek_v3"):
-    """Pack every projection, attention's too. Return the model that those files stand for."""
+    """Quantise every projection, attention's too. Return the model that those files stand for."""
     tiny(family, **SIZES, q_lora_rank=16, num_hidden_layers=2).save_pretrained(folder)
     (format, spell), stored, meant = LAYOUTS[layout], {}, {}
     for key, weight in load_file(folder / "model.safetensors").items():
@@ -85,11 +85,11 @@ def publish(folder, layout, family="deepseek_v3"):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_published_layout_stays_packed_and_its_other_linears_are_expanded(layout, tmp_path):
+def test_a_published_layout_stays_quantised_and_its_other_linears_are_dequantised(layout, tmp_path):
     family = "deepseek_v4" if layout == "DeepSeek-V4" else "deepseek_v3"
     expected, model = publish(tmp_path, layout, family), hf.load_model(tmp_path)
-    assert {p.format for p in packed_in(model).values()} == {LAYOUTS[layout][0]}
-    assert packed_in(model).keys() == {n for n, p in expected.named_parameters() if p.ndim == 3}
+    assert {p.format for p in quantized_in(model).values()} == {LAYOUTS[layout][0]}
+    assert quantized_in(model).keys() == {n for n, p in expected.named_parameters() if p.ndim == 3}
     assert_all_near(model.state_dict(), expected.state_dict(), 3e-7 if layout == "NVFP4" else 0)
     assert_near(model(IDS).logits, expected(IDS).logits)
 
@@ -97,8 +97,8 @@ def test_a_published_layout_stays_packed_and_its_other_linears_are_expanded(layo
     keys = load_file(tmp_path / "model.safetensors")
     prefix = next(key for key in keys if f"1.{layer}.experts" in key).split(".experts")[0]
     layer, x = hf.load_layer(tmp_path, prefix), torch.randn(1, 5, 64)
-    assert packed_in(layer).keys() == {"experts.gate_up_proj", "experts.down_proj"}
-    assert not any(weight.requires_grad for weight in packed_in(layer).values())
+    assert quantized_in(layer).keys() == {"experts.gate_up_proj", "experts.down_proj"}
+    assert not any(weight.requires_grad for weight in quantized_in(layer).values())
     assert_near(layer(x)[0], block(x))
 
 
@@ -116,7 +116,7 @@ def test_a_published_layout_stays_packed_and_its_other_linears_are_expanded(layo
 )
 def test_it_quantises_as_it_reads_generates_and_reads_back_what_it_saves(family, format, tmp_path):
     model, expected = both(tmp_path, family, format)
-    assert len(packed_in(model)) == 4 and model.name_or_path == str(tmp_path)
+    assert len(quantized_in(model)) == 4 and model.name_or_path == str(tmp_path)
     assert_all_near(model.state_dict(), expected.state_dict(), 0)
     options = {"max_new_tokens": 3, "do_sample": False}
     assert model.generate(IDS, **options).equal(expected.generate(IDS, **options))
@@ -127,8 +127,8 @@ def test_it_quantises_as_it_reads_generates_and_reads_back_what_it_saves(family,
     again = hf.load_model(tmp_path, format)
     assert again.generation_config.max_new_tokens == 7
     assert_all_near(again.state_dict(), expected.state_dict(), 0)
-    for name, weight in packed_in(again).items():
-        assert weight.scales.dtype == packed_in(model)[name].scales.dtype
+    for name, weight in quantized_in(again).items():
+        assert weight.scales.dtype == quantized_in(model)[name].scales.dtype
 
 
 @pytest.mark.parametrize(
@@ -176,11 +176,11 @@ def test_fp8_that_is_stored_as_a_stack(transposed, tmp_path):
 
     edit(tmp_path, pack, quantization_config={"quant_method": "fp8", "weight_block_size": [24, 16]})
     model = hf.load_model(tmp_path)
-    assert len(packed_in(model)) == 4
+    assert len(quantized_in(model)) == 4
     assert_near(model(IDS).logits, expected(IDS).logits)
     if transposed:  # load_layer knows gpt-oss, whose gate and up rows alternate within a block
         layer, x = hf.load_layer(tmp_path, "model.layers.1.mlp"), torch.randn(1, 5, 64)
-        assert len(packed_in(layer)) == 2
+        assert len(quantized_in(layer)) == 2
         assert_near(layer(x).output, expected.model.layers[1].mlp(x)[0])
 
 
@@ -191,7 +191,7 @@ def test_the_text_part_of_a_multimodal_model(tmp_path):
     expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "wide")
     hf.load_model(tmp_path / "wide", "nvfp4").save_pretrained(tmp_path / "packed")
     model = hf.load_model(tmp_path / "packed")
-    assert len(packed_in(model)) == 4
+    assert len(quantized_in(model)) == 4
     assert_all_near(model.state_dict(), rounded(expected, "nvfp4").state_dict(), 0)
 
 
@@ -217,7 +217,7 @@ def test_stacks_that_transformers_transposes_as_it_loads(tmp_path, monkeypatch):
     for change, format in ((turn, "fp8_block"), (pack, None)):
         edit(tmp_path, change)
         found = hf.load_model(tmp_path, format).get_submodule(name)
-        assert len(packed_in(found)) == 2
+        assert len(quantized_in(found)) == 2
         assert_all_near(found.state_dict(), expected.get_submodule(name).state_dict(), 0)
     monkeypatch.setattr(
         hf.checkpoint.whole_model, "convert_tensors", lambda *_: torch.zeros(1).to(E4M3)
@@ -235,7 +235,7 @@ def test_stacks_that_transformers_transposes_as_it_loads(tmp_path, monkeypatch):
         pytest.param("gpt_oss", "triton", marks=pytest.mark.gpu),
     ],
 )
-def test_adapters_train_without_a_wide_weight_and_load_in_stock(
+def test_adapters_train_without_dequantising_a_weight_and_load_in_stock(
     family, backend, tmp_path, monkeypatch
 ):
     device = "cuda" if backend == "triton" else "cpu"
@@ -280,7 +280,7 @@ def test_a_cast_model_runs_and_so_does_stock_code_on_it(tmp_path):
     model, expected = both(tmp_path, "qwen3_moe", "nvfp4")
     with record_routing(model.double()) as trace:
         assert_near(model(IDS).logits, expected.double()(IDS).logits)
-    assert len(trace) == 2 and len(packed_in(model)) == 4
+    assert len(trace) == 2 and len(quantized_in(model)) == 4
     model.set_experts_implementation("eager")
     assert_near(model(IDS).logits, expected(IDS).logits)
     assert hf.load_model(tmp_path, "int4", dtype=torch.bfloat16)(IDS).logits.dtype == torch.bfloat16
