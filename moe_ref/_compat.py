@@ -109,7 +109,7 @@ def running_node_number() -> int:
 class Checkpoints(NamedTuple):
     """The activation checkpoints around the running code."""
 
-    recording: list[Any]  # those in their first run, which backward may repeat
+    recording: set[Any]  # those in their first run, which backward may repeat
     repeating: Any  # the one that backward is repeating now, or None
 
 
@@ -120,12 +120,12 @@ def enclosing_checkpoints() -> Checkpoints:
     reentrant one, PyTorch's or another library's, that is the ``ctx`` of its autograd function.
     For a non-reentrant one, it is PyTorch's ``_CheckpointFrame``.
     """
-    recording, frame = [], inspect.currentframe()
+    recording, frame = _checkpoint_saving_tensors(), inspect.currentframe()
     while frame is not None:
         code = frame.f_code
         in_torch = frame.f_globals is vars(torch.utils.checkpoint)
         if in_torch and code.co_name == "checkpoint" and "gen" in frame.f_locals:
-            recording.append(frame.f_locals["gen"].gi_frame.f_locals["new_frame"])
+            recording.add(frame.f_locals["gen"].gi_frame.f_locals["new_frame"])
         elif in_torch and code.co_name == "unpack_hook":
             return Checkpoints(recording, frame.f_locals["frame"])
         elif code.co_varnames[:1] == ("ctx",):
@@ -134,9 +134,17 @@ def enclosing_checkpoints() -> Checkpoints:
                 if code.co_name == "backward":
                     return Checkpoints(recording, ctx)
                 if code.co_name == "forward":
-                    recording.append(ctx)
+                    recording.add(ctx)
         frame = frame.f_back
     return Checkpoints(recording, None)
+
+
+def _checkpoint_saving_tensors() -> set[Any]:
+    """The innermost non-reentrant checkpoint. One made of module hooks is on no call stack."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks is None or getattr(hooks[0], "__module__", None) != torch.utils.checkpoint.__name__:
+        return set()
+    return {inspect.getclosurevars(hooks[0]).nonlocals.get("frame")} - {None}
 
 
 def before_recomputation(checkpoint: Any, callback: Callable[[], None]) -> None:

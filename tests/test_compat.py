@@ -100,8 +100,8 @@ def test_a_recomputation_is_linked_to_its_first_run(reentrant):
         y.backward()
     (first,), (second,) = (each.recording for each in seen[:2])
     assert first is not second
-    assert seen == [([first], None), ([second], None), ([], first), ([], second)]
-    assert _compat.enclosing_checkpoints() == ([], None)
+    assert seen == [({first}, None), ({second}, None), (set(), first), (set(), second)]
+    assert _compat.enclosing_checkpoints() == (set(), None)
 
 
 def test_forward_hooks_are_copied():

@@ -6,6 +6,8 @@ import gc
 
 import pytest
 import torch
+from torch.distributed._composable import checkpoint as composable_checkpoint
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
 from moe_ref import MoEConfig, MoELayer, RouterConfig, hf
@@ -220,6 +222,18 @@ def test_a_replay_inside_a_checkpoint(reentrant):
             return weighted([layer(x).output for _ in ids])
 
     checkpoint(replayed, x, use_reentrant=reentrant).backward()
+    assert_near(gradients(layer), expected)
+
+
+@pytest.mark.parametrize("wrap", [checkpoint_wrapper, composable_checkpoint])
+def test_the_checkpoints_of_torch_distributed(wrap):
+    layer, x, ids, trace = equal_inputs_with_other_ids()
+    expected = gradients_with_ids(layer, x, ids)
+    model = wrap(torch.nn.Sequential(layer))
+    renamed = RoutingTrace({"0": trace.expert_ids[""]}, {"0": 4}, trace.lengths)
+    with replay_routing(model, renamed):
+        loss = weighted([model(x).output for _ in ids])
+    loss.backward()
     assert_near(gradients(layer), expected)
 
 
