@@ -21,7 +21,7 @@ import torch
 import moe_ref.jax as mj
 from benchmarks import baseline as plain
 from moe_ref import MoEConfig
-from moe_ref.jax.backends import choose_backend, choose_tile
+from moe_ref.jax.grouped import choose_backend, choose_tile
 
 QWEN3 = {"T": 16384, "D": 2048, "F": 768, "E": 128, "K": 8}
 SMALL = {"T": 8192, "D": 256, "F": 128, "K": 2}

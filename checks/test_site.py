@@ -112,7 +112,7 @@ def test_no_plot_has_smaller_lettering_than_is_measured():
         sizes = re.findall(r"""(?:font\.?|label|title)size["']?[=:] ?([\d.]+)""", code)
         return [size for size in sizes if float(size) < 6.5] + re.findall(r"\bdpi=\d+", code)
 
-    for path in [*SOURCES, *ROOT.glob("moe_ref/plots/*.py")]:
+    for path in [*SOURCES, ROOT / "moe_ref/plots.py"]:
         assert not too_small(path.read_text(encoding="utf-8")), path
     assert too_small("text(fontsize=6); tick_params(labelsize=7); figure(dpi=72)") == [
         "6",

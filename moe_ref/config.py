@@ -27,8 +27,8 @@ _DROP_POLICIES = ("position", "weight")
 class Activation:
     """The nonlinearity between an expert's two projections.
 
-    SwiGLU is ``gate * sigmoid(alpha * gate) * (up + up_offset)``. The three options belong to
-    it alone; gpt-oss uses ``Activation("swiglu", limit=7.0, alpha=1.702, up_offset=1.0)``.
+    SwiGLU is ``gate * sigmoid(alpha * gate) * (up + up_offset)``. The three options apply only
+    to SwiGLU. gpt-oss uses ``Activation("swiglu", limit=7.0, alpha=1.702, up_offset=1.0)``.
 
     Args:
         name: ``"swiglu"`` or ``"geglu"`` (gated), ``"relu2"``, ``"gelu"`` or ``"relu"``.
@@ -72,9 +72,10 @@ class RouterConfig:
         selection: ``"top_k"``, or ``"expert_choice"``, where each expert picks its tokens.
             Expert choice is not causal: a token's experts depend on later tokens.
         normalize: Divide a token's weights by their sum.
-        scale: Multiplies the weights last.
+        scale: Multiplies the weights, after any normalisation.
         logit_bias: Add a learned bias to the logits.
-        selection_bias: Add a bias to the scores for selection only; ``update_bias`` moves it.
+        selection_bias: Keep a bias that affects which experts are chosen, but not their weights.
+            ``update_bias`` adjusts it.
         num_groups: Split the experts into this many equal, contiguous groups.
         top_groups: A token may use only this many of the groups.
         group_top_n: A group's score is the sum of its best ``group_top_n`` scores.
@@ -155,23 +156,23 @@ class BalanceConfig:
 
 @dataclass(frozen=True)
 class MoEConfig:
-    """The function that one MoE layer computes. Backend and placement are no part of it.
+    """The function that one MoE layer computes. It names no backend, device or sharding.
 
     Args:
         hidden_size: D, the width of a token.
         expert_size: F, the width inside one expert.
         num_experts: The number of experts, E.
         top_k: K, the experts that each token uses.
-        activation: A name or an :class:`Activation`; stored as the latter.
+        activation: A name or an :class:`Activation`. A name is converted to an ``Activation``.
         linear_bias: Biases on the routed experts' two projections.
         shared_expert_size: Width of an expert that every token uses; 0 for none.
         shared_expert_gate: Scale the shared expert by a learned sigmoid gate.
         capacity_factor: An expert keeps at most ``ceil(capacity_factor * T * K / E)`` slots.
             ``None`` drops nothing.
-        drop_policy: A full expert keeps the earliest tokens (``"position"``) or the
-            heaviest (``"weight"``).
+        drop_policy: A full expert keeps the earliest tokens (``"position"``) or those with
+            the largest routing weights (``"weight"``).
         router: How experts are picked and weighted.
-        balance: Loss coefficients and the bias rate.
+        balance: Loss coefficients and the bias update rate.
     """
 
     hidden_size: int
@@ -249,6 +250,7 @@ class Exact:
 
 
 def _require(config: object, feature: str, **needed: object) -> None:
+    """Raise unless the fields of ``config`` have the values that ``feature`` needs."""
     for name, value in needed.items():
         if getattr(config, name) != value:
             raise ValueError(f"{feature} needs {name}={value}, got {name}={getattr(config, name)}")

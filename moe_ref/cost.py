@@ -35,9 +35,9 @@ class Parameters:
     """Parameter counts. The selection bias and the hash table are buffers, and do not count.
 
     Attributes:
-        router: The router's.
-        routed: All E routed experts'.
-        shared: The shared expert's, with its gate.
+        router: The parameters of the router.
+        routed: The parameters of all E routed experts.
+        shared: The parameters of the shared expert and its gate.
         total: The sum of those three.
         active: What one token uses: the router, K routed experts and the shared expert.
     """
@@ -51,7 +51,7 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on the fullest rank. Without training, all but the weights are 0.
+    """Bytes on the rank that holds the most. Without training, only the weights count.
 
     Attributes:
         weights: The rank's experts, and the routers and shared experts.
@@ -70,11 +70,11 @@ class Memory:
 
 @dataclass(frozen=True)
 class Traffic:
-    """Bytes that the average rank sends to other ranks. Rows that stay at home are free.
+    """Bytes that the average rank sends to other ranks. Rows for its own experts do not count.
 
     Attributes:
-        dispatch: Tokens on their way out, with their K ids and weights.
-        combine: Results on their way back.
+        dispatch: The tokens that it sends to experts, with their K ids and weights.
+        combine: The results that it sends back.
         backward: The gradients of both; 0 without training.
         total: The sum of those three.
         busiest: The total of the rank that sends most, which the others wait for.
@@ -96,7 +96,7 @@ def count_parameters(config: MoEConfig, num_layers: int = 1) -> Parameters:
         router += config.num_experts
     expert = _mlp_size(config, config.expert_size)
     if config.linear_bias:
-        expert += _first_width(config, config.expert_size) + hidden
+        expert += _first_projection_width(config, config.expert_size) + hidden
     shared = _mlp_size(config, config.shared_expert_size)
     if config.shared_expert_gate:
         shared += hidden
@@ -128,7 +128,7 @@ def experts_touched(config: MoEConfig, tokens: int, *, load: Any = None) -> floa
     A decoding step has to read the weights of each of them.
     """
     check_int("tokens", tokens, minimum=0)
-    chances = (min(1.0, config.top_k * share) for share in _shares(config, load))
+    chances = (min(1.0, config.top_k * share) for share in _expert_shares(config, load))
     return sum(1 - (1 - chance) ** tokens for chance in chances)
 
 
@@ -156,8 +156,8 @@ def wire_bytes(
 ) -> Traffic:
     """What :func:`~moe_ref.parallel.shard_experts` sends for ``tokens`` tokens on each rank.
 
-    Left out are the row counts that ranks exchange first (24 bytes a pair), and the
-    once-a-step reduction of the replicated parameters' gradients.
+    This leaves out the row counts and settings that ranks exchange first (144 bytes to each rank),
+    and the reduction of the replicated parameters' gradients once a step.
     """
     _check_model(config, num_layers)
     _check_batch(tokens, bytes_per_value, training)
@@ -177,8 +177,8 @@ def wire_bytes(
     ids = weights = 4 * config.top_k
     dispatch = row + ids + weights
     combine = row * _leaves_per_rank(config, exact, ranks)
-    output_grad = row if training else 0  # goes the way of the dispatch
-    input_grad = row + weights if training else 0  # comes back
+    output_grad = row if training else 0  # sent to the experts, as the tokens were
+    input_grad = row + weights if training else 0  # sent back, as the results were
 
     def sent_by(rank: int) -> float:
         own_rows_out = sum(rows_to) - rows_to[rank]
@@ -207,20 +207,20 @@ def memory_per_rank(
     fsdp_replicas: int | None = None,
     load: Any = None,
 ) -> Memory:
-    """What the fullest rank holds. Temporary buffers are left out.
+    """Estimate the memory of the rank that holds the most, without temporary buffers.
 
     Args:
         config: One layer.
         num_layers: The layers on this rank.
         ranks: The ranks that the experts are spread over.
-        tokens: The tokens that each rank holds activations for. These are what the Triton
-            backend keeps: inputs, logits and the first projection, and the shared expert's
-            steps. The other backends keep more.
-        bytes_per_value: Of a weight, a gradient and an activation.
+        tokens: The tokens that each rank holds activations for. The estimate counts what the
+            Triton backend saves for backward: the inputs, the logits, the first projection and
+            the shared expert's intermediate values. The other backends save more.
+        bytes_per_value: The size of a weight, a gradient and an activation.
         training: Count gradients, optimiser state and activations too.
-        optimizer_bytes: Per parameter. Adam's two moments and an fp32 copy make 12.
-        fsdp_replicas: With FSDP, the number of copies of the ``ranks``. All weights and state
-            are then spread over ``ranks * fsdp_replicas``.
+        optimizer_bytes: Bytes per parameter. Adam's two moments and an fp32 copy make 12.
+        fsdp_replicas: With FSDP, the number of expert-parallel groups of ``ranks`` ranks. All
+            weights and optimiser state are then spread over ``ranks * fsdp_replicas`` ranks.
         load: A recorded load, which gives some ranks more rows than others.
     """
     count = count_parameters(config, num_layers)
@@ -235,23 +235,31 @@ def memory_per_rank(
     if not training:
         return Memory(weights, 0, 0, 0, weights)
 
-    # What the fullest rank receives, for each token of its own. A single rank copies no rows.
+    # The rows and slots that the busiest rank receives, per token of its own batch. With one
+    # rank, no rows are received: the experts read the tokens where they are.
     rows = ranks * max(chances) if ranks > 1 else 0
     slots = ranks * config.top_k * max(_rank_shares(config, ranks, load))
-    activations = round(num_layers * tokens * _kept_bytes(config, rows, slots, bytes_per_value))
+    activations = round(
+        num_layers * tokens * _saved_activation_bytes(config, rows, slots, bytes_per_value)
+    )
     gradients, optimizer = weights, round(held * optimizer_bytes)
     total = weights + gradients + optimizer + activations
     return Memory(weights, gradients, optimizer, activations, total)
 
 
-def _kept_bytes(config: MoEConfig, rows: float, slots: float, bytes_per_value: float) -> float:
-    """What backward needs for one token, and for the rows and slots that arrive with it."""
-    values = (1 + rows) * config.hidden_size + slots * _first_width(config, config.expert_size)
+def _saved_activation_bytes(
+    config: MoEConfig, rows: float, slots: float, bytes_per_value: float
+) -> float:
+    """Bytes saved for backward per token, given the ``rows`` and ``slots`` received per token."""
+    values = (1 + rows) * config.hidden_size + slots * _first_projection_width(
+        config, config.expert_size
+    )
     values += config.shared_expert_size
     if config.shared_expert_gate:
         values += config.hidden_size  # the output that the gate scales
-    # The logits are fp32. So are the input and a factor of the shared expert's unfused activation.
-    in_fp32 = config.num_experts + _first_width(config, config.shared_expert_size)
+    # The logits are saved in fp32. So is the input of the shared expert's activation, and, if that
+    # is gated, the activated gate.
+    in_fp32 = config.num_experts + _first_projection_width(config, config.shared_expert_size)
     if Activation.of(config.activation).gated:
         in_fp32 += config.shared_expert_size
     return values * bytes_per_value + 4 * in_fp32
@@ -263,7 +271,8 @@ def _chance_of_each_rank(config: MoEConfig, ranks: int, load: Any) -> list[float
     for rank, share in enumerate(_rank_shares(config, ranks, load)):
         local = config.num_experts // ranks
         estimate = _chance_of_reaching(config, range(rank * local, (rank + 1) * local), share)
-        # The average token puts this many slots here. One that comes puts from 1 to all that fit.
+        # On average a token has this many slots on this rank. A token that comes here has at least
+        # 1 and at most min(local, K), which bounds the chance from both sides.
         slots = share * config.top_k
         lowest, highest = slots / min(local, config.top_k), min(1.0, slots)
         chances.append(min(highest, max(lowest, estimate)))
@@ -277,24 +286,27 @@ def _chance_of_reaching(config: MoEConfig, experts: range, share: float) -> floa
         groups = kept = 1
     group_size = config.num_experts // groups
     spanned = experts[-1] // group_size - experts[0] // group_size + 1
-    # Our experts in each group that they span. Twice the load counts as twice as many.
-    ours_per_group = share * config.num_experts / spanned
-    # A group is kept for its best experts, so take it to hold one slot. The rest fall anywhere.
+    # How many of these experts are in each group that they span. An expert with twice the mean
+    # load counts as two experts.
+    experts_per_group = share * config.num_experts / spanned
+    # A token keeps a group because of its best experts, so assume that each kept group gets one
+    # slot. The other slots are spread evenly over the kept groups' remaining experts.
     pinned_slots = kept if config.top_k >= kept else 0
 
     chance = 0.0
-    for our_groups in range(1, min(spanned, kept) + 1):  # how many of the kept groups are ours
-        ways = math.comb(spanned, our_groups) * math.comb(groups - spanned, kept - our_groups)
-        hits = [ours_per_group / group_size] * our_groups if pinned_slots else []
+    # Sum over the number of kept groups that contain some of these experts.
+    for groups_hit in range(1, min(spanned, kept) + 1):
+        ways = math.comb(spanned, groups_hit) * math.comb(groups - spanned, kept - groups_hit)
+        hits = [experts_per_group / group_size] * groups_hit if pinned_slots else []
         for taken in range(pinned_slots, config.top_k):
-            hits.append(our_groups * ours_per_group / (kept * group_size - taken))
+            hits.append(groups_hit * experts_per_group / (kept * group_size - taken))
         all_miss = math.prod(max(0.0, 1 - hit) for hit in hits)
         chance += ways / math.comb(groups, kept) * (1 - all_miss)
     return chance
 
 
 def _rank_shares(config: MoEConfig, ranks: int, load: Any) -> list[float]:
-    shares = _shares(config, load)
+    shares = _expert_shares(config, load)
     check_int("ranks", ranks, minimum=1)
     if config.num_experts % ranks:
         raise ValueError(f"ranks must divide num_experts={config.num_experts}, got {ranks}")
@@ -304,7 +316,7 @@ def _rank_shares(config: MoEConfig, ranks: int, load: Any) -> list[float]:
     return [sum(shares[rank * local : (rank + 1) * local]) for rank in range(ranks)]
 
 
-def _shares(config: MoEConfig, load: Any) -> list[float]:
+def _expert_shares(config: MoEConfig, load: Any) -> list[float]:
     check_type("config", config, MoEConfig)
     if load is None:
         return [1 / config.num_experts] * config.num_experts
@@ -330,12 +342,12 @@ def _leaves_per_rank(config: MoEConfig, exact: Exact | None, ranks: int) -> int:
     return exact.contributors // ranks
 
 
-def _first_width(config: MoEConfig, size: int) -> int:
+def _first_projection_width(config: MoEConfig, size: int) -> int:
     return 2 * size if Activation.of(config.activation).gated else size
 
 
 def _mlp_size(config: MoEConfig, size: int) -> int:
-    return config.hidden_size * (_first_width(config, size) + size)
+    return config.hidden_size * (_first_projection_width(config, size) + size)
 
 
 def _check_model(config: MoEConfig, num_layers: int) -> None:

@@ -1,6 +1,6 @@
-"""The canonical folds: sums whose order and roundings are part of their name.
+"""The canonical folds: sums with a fixed order of additions and fixed points of rounding.
 
-A version's bits never change. A different sum would get a different name.
+The bits that a version gives never change. A sum with other bits would be a new version.
 """
 
 from typing import Any
@@ -28,13 +28,13 @@ def canonical_moe_fold_v1(partials: Tensor) -> Tensor:
 
 
 def canonical_moe_fold_fp64_v3(partials: Tensor) -> Tensor:
-    """Sum ``partials`` (``[C, ...]``; bf16, fp16 or fp32) as that tree in fp64, rounded once."""
+    """Sum ``partials`` (``[C, ...]``; bf16, fp16 or fp32) as the same tree in fp64. Round once."""
     check_partials("partials", partials, "v3")
     return fold(partials, "v3")
 
 
 def add_pairs(partials: Tensor) -> Tensor:
-    """The tree. Each ``+`` rounds to the dtype of ``partials``."""
+    """Add adjacent pairs, level by level. Each ``+`` rounds to the dtype of ``partials``."""
     level = list(partials.unbind())
     while len(level) > 1:
         unpaired = level[-1:] if len(level) % 2 else []
@@ -42,15 +42,15 @@ def add_pairs(partials: Tensor) -> Tensor:
     return level[0]
 
 
-def round_once(wide: Tensor, dtype: torch.dtype) -> Tensor:
+def round_once(total: Tensor, dtype: torch.dtype) -> Tensor:
     """Round fp64 to ``dtype``. PyTorch's own cast to 16 bits goes through fp32 and rounds twice."""
-    nearest = wide.float()
+    nearest = total.float()
     if dtype == torch.float32:
         return nearest
     # Round to odd: cut towards zero, and set the last bit if anything was cut. The second
     # rounding can then no longer mistake a value beside a tie for the tie itself.
-    cut = nearest.view(torch.int32) - (nearest.double().abs() > wide.abs()).int()
-    return (cut | (nearest.double() != wide).int()).view(torch.float32).to(dtype)
+    cut = nearest.view(torch.int32) - (nearest.double().abs() > total.abs()).int()
+    return (cut | (nearest.double() != total).int()).view(torch.float32).to(dtype)
 
 
 def _fold(partials: Tensor, version: str) -> Tensor:
@@ -61,7 +61,7 @@ def _fold(partials: Tensor, version: str) -> Tensor:
     return torch.cat(sums).view(partials.shape[1:])
 
 
-# A compiler that could see the additions would keep them in fp32 and skip the roundings.
+# torch.compile would keep the sums in fp32 and skip the roundings, so hide them in a custom op.
 _opaque_fold = torch.library.custom_op("moe_ref::fold", _fold, mutates_args=())
 _opaque_fold.register_fake(lambda partials, version: partials.new_empty(partials.shape[1:]))
 
@@ -78,7 +78,7 @@ class _Fold(torch.autograd.Function):
 
 
 def fold(partials: Tensor, version: str) -> Tensor:
-    """The fold of that version, with no checks."""
+    """Run the fold ``"v1"`` or ``"v3"`` on partials that are already checked."""
     return _Fold.apply(partials, version)
 
 

@@ -1,6 +1,6 @@
-"""Plain PyTorch in which a row's bits do not depend on the other rows.
+"""Batch-invariant operations in plain PyTorch: a row's bits do not depend on the other rows.
 
-Exact mode's reference backend is built on these, and so can the rest of a model be.
+Exact mode's reference backend is built on these. You can use them for the rest of a model too.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from moe_ref._tensors import FLOATS, check_tensor, without_autocast
 __all__ = ["in_tiles", "invariant_linear"]
 
 _EXPONENT_BITS = 0x7FF << 52
-# PyTorch's CPU loops take up to 32 floats a step, and share more than 16384 among threads.
-_VECTOR, _ONE_THREAD = 32, 16384
+_VECTOR = 32  # PyTorch's vectorised CPU loops take up to this many floats a step
+_ONE_THREAD = 16384  # PyTorch splits a loop over more elements than this among threads
 
 
 def invariant_linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -54,7 +54,10 @@ def _two_slices(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
 
 class InvariantLinear(torch.autograd.Function):
-    """``matmul(x, weight, out_dtype)`` forward. Backward promises no bits, so it is ordinary."""
+    """Run the given batch-invariant ``matmul`` in forward.
+
+    Backward uses ordinary matmuls, because exact mode promises nothing about a gradient's bits.
+    """
 
     @staticmethod
     def forward(
@@ -80,8 +83,9 @@ def in_tiles(fn: Callable[..., Any], first: Tensor, *others: Tensor | None) -> A
     matrices, and has to accept rows of zeros, which pad the last tile.
 
     A CPU takes most of a tensor through vector instructions and the remainder through scalar
-    ones, whose ``exp`` differs in the last bit. A tile of 32 rows has no remainder, and a tile
-    of one row always has the same. A GPU runs the same instructions on every element.
+    ones, whose ``exp`` differs in the last bit. A tile of 32 rows has no remainder. Long rows
+    go one to a tile, so each has the same remainder. A GPU needs no tiles, because it runs the
+    same instructions on every element.
     """
     for each in others:
         if each is not None and len(each) != len(first):

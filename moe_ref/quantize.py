@@ -1,8 +1,8 @@
 """A block-scaled FP8 quantiser in plain PyTorch, to show why groups must be aligned.
 
 It follows MXFP8: 32 values share one power-of-two scale, and each is stored as ``e4m3``. The
-weight gradient sums over rows, so its operands are blocked along the rows, and there a block
-can straddle two experts.
+weight gradient sums over rows, so its operands share a scale along the rows. Unless each expert's
+group of rows is aligned, one block then holds rows of two experts.
 """
 
 from typing import NamedTuple
@@ -38,8 +38,8 @@ def quantize_rows(
 ) -> BlockScaled:
     """Quantise ``rows`` (``[R, D]``), with one scale per column for every ``block_size`` rows.
 
-    A group that is not a multiple of ``block_size`` raises, because a neighbour's large values
-    would set its scale. ``allow_unaligned=True`` goes ahead, to demonstrate that fault.
+    A group that is not a multiple of ``block_size`` raises, because the large values of the next
+    expert could set its scale. ``allow_unaligned=True`` skips this check, to show that fault.
     """
     check_tensor("rows", rows, ("R", "D"), FLOATS)
     check_tensor("group_sizes", group_sizes, ("E",), INTEGERS)

@@ -18,7 +18,10 @@ Shape = Sequence[int | str]
 
 
 def check_array(name: str, value: Any, shape: Shape | None, dtypes: Sequence[str] | None) -> None:
-    """Check what is known even of a traced array. A letter in ``shape`` is any size."""
+    """Check an array's type, dtype and shape, which are known even while it is traced.
+
+    A string in ``shape`` stands for any size. ``None`` skips that check.
+    """
     if not isinstance(value, Array | np.ndarray):
         raise TypeError(f"{name} must be a JAX or NumPy array, got {type(value).__name__}")
     if dtypes is not None and str(value.dtype) not in dtypes:
@@ -28,7 +31,7 @@ def check_array(name: str, value: Any, shape: Shape | None, dtypes: Sequence[str
 
 
 def concrete(array: Any) -> np.ndarray | None:
-    """The values, on the host; ``None`` if they are traced or partly in another process."""
+    """Copy an array to the host. Return ``None`` if it is traced, or partly in another process."""
     if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
         return None
     return np.asarray(array)
@@ -48,7 +51,7 @@ def checked_ids(expert_ids: Array, shape: Shape | None, num_experts: int) -> Arr
 
 
 def index_or_end(index: Array, end: int) -> Array:
-    """Replace what is not in ``0..end-1`` by ``end``. Indexing would wrap or clamp it."""
+    """Replace each index outside ``0..end-1`` by ``end``, since JAX would wrap or clamp it."""
     index = jnp.asarray(index, None if index.dtype.itemsize > 2 else jnp.int32)
     return jnp.where((index >= 0) & (index < end), index, end).astype(jnp.int32)
 
@@ -58,18 +61,22 @@ def at_least_fp32(array: Array) -> Array:
     return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
 
 
-def wide_matmul(a: Array, b: Array) -> Array:
-    """``a @ b`` in fp32 (fp64 for fp64). JAX's default on a GPU is TF32; here it is opt-in."""
+def matmul_in_fp32(a: Array, b: Array) -> Array:
+    """Return ``a @ b`` in fp32, or in fp64 for fp64 operands.
+
+    On a GPU, JAX would round fp32 operands to TF32. Here that happens only if the user has asked
+    for it with ``jax_default_matmul_precision``.
+    """
     chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    wide = jnp.float64 if a.dtype == jnp.float64 else jnp.float32
-    return jnp.matmul(a, b, precision=None if chosen else "highest", preferred_element_type=wide)
+    dtype = jnp.float64 if a.dtype == jnp.float64 else jnp.float32
+    return jnp.matmul(a, b, precision=None if chosen else "highest", preferred_element_type=dtype)
 
 
 def vary_together(*arrays: Array) -> list[Array]:
     """Inside ``shard_map``, mark the arrays as varying over the same mesh axes.
 
-    Built-in operations do this themselves, which is what sums a replicated weight's gradient
-    over the devices. A function with its own backward pass has to ask.
+    This cast is what makes backward sum a replicated weight's gradient over the devices. JAX's
+    built-in operations insert it themselves, but a function with a custom backward pass does not.
     """
     varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
     every = frozenset().union(*varying)
@@ -77,3 +84,11 @@ def vary_together(*arrays: Array) -> list[Array]:
         lax.pcast(array, tuple(sorted(every - own)), to="varying") if every - own else array
         for array, own in zip(arrays, varying, strict=True)
     ]
+
+
+def real_tokens(logits: Array, token_mask: Array | None) -> Array:
+    """Return the checked ``token_mask``, or a mask of all the tokens if there is none."""
+    if token_mask is None:
+        return jnp.ones(logits.shape[:-1], bool)
+    check_array("token_mask", token_mask, logits.shape[:-1], BOOL)
+    return jnp.asarray(token_mask)

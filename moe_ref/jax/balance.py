@@ -6,8 +6,15 @@ from jax import Array
 
 from moe_ref._checks import check_choice, check_int
 from moe_ref.config import _SCORES
-from moe_ref.jax._arrays import BOOL, FLOATS, INTEGERS, at_least_fp32, check_array, checked_ids
-from moe_ref.jax.scoring import log_scores
+from moe_ref.jax._arrays import (
+    FLOATS,
+    INTEGERS,
+    at_least_fp32,
+    check_array,
+    checked_ids,
+    real_tokens,
+)
+from moe_ref.jax.routing import log_scores
 
 
 def count_load(expert_ids: Array, num_experts: int) -> Array:
@@ -22,7 +29,7 @@ def count_load(expert_ids: Array, num_experts: int) -> Array:
 def balance_loss(
     logits: Array, load: Array, *, score: str = "softmax", token_mask: Array | None = None
 ) -> Array:
-    """Return ``E * sum_e f_e * p_e``: 1 for even routing, up to ``E / K`` for collapsed.
+    """Return ``E * sum_e f_e * p_e``, which is 1 for even routing and ``E / K`` at worst.
 
     ``f`` is each expert's share of ``load`` (``[E]``) and ``p`` its mean normalised score over
     the real rows of ``logits`` (``[T, E]``). Only ``p`` has a gradient. To balance over several
@@ -63,17 +70,11 @@ def z_loss(logits: Array, *, token_mask: Array | None = None) -> Array:
 def _imbalance(logits: Array, load: Array, score: str, real: Array) -> Array:
     check_choice("score", score, _SCORES)
     real = real[..., None]
-    # Select twice: first so that no NaN enters, then so that padding adds nothing.
+    # Mask the logits so that NaN in padding cannot reach the gradient. Then mask the
+    # probabilities, so that padding adds nothing to their mean.
     logits = jnp.where(real, at_least_fp32(logits), 0)
     probability = jnp.where(real, jax.nn.softmax(log_scores(logits, score)), 0)
     p = probability.sum(axis=-2) / real.sum(axis=-2).clip(min=1)
     counts = jnp.asarray(load, p.dtype)
     f = counts / counts.sum(axis=-1, keepdims=True).clip(min=1)
     return logits.shape[-1] * (f * p).sum(axis=-1)
-
-
-def real_tokens(logits: Array, token_mask: Array | None) -> Array:
-    if token_mask is None:
-        return jnp.ones(logits.shape[:-1], bool)
-    check_array("token_mask", token_mask, logits.shape[:-1], BOOL)
-    return jnp.asarray(token_mask)

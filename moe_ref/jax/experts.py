@@ -1,5 +1,10 @@
-"""The whole expert block as one function."""
+"""The experts: two grouped matmuls with an activation between them.
 
+:func:`apply_experts` is the whole block, from tokens to tokens. :func:`grouped_mlp` and
+:func:`activate` are its stages, for rows that you have sorted yourself.
+"""
+
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -9,10 +14,10 @@ from jax import Array
 from moe_ref._checks import check_choice, check_type
 from moe_ref.config import Activation
 from moe_ref.jax._arrays import FLOATS, at_least_fp32, check_array, checked_ids
-from moe_ref.jax.activations import ActivationLike, activate
-from moe_ref.jax.backends import BACKENDS, choose_backend, choose_tile
-from moe_ref.jax.grouped import grouped_linear
-from moe_ref.jax.permutation import lay_out, permute, unpermute
+from moe_ref.jax.grouped import BACKENDS, choose_backend, choose_tile, grouped_linear
+from moe_ref.jax.permutation import Plan, build_plan, permute, unpermute
+
+ActivationLike = str | Activation | Callable[[Array], Array]
 
 
 def apply_experts(
@@ -67,19 +72,26 @@ def run_experts(
     max_slots: int,
     interleaved: bool = False,
 ) -> Array:
-    """Plan, permute, project twice, unpermute. At most ``max_slots`` ids are not empty."""
+    """Sort the slots by expert, run both projections, and add up each token's results.
+
+    The arguments are already checked. ``max_slots`` is an upper bound on the number of slots that
+    are not empty, and sets the size of the sorted buffer.
+    """
     gate_up_proj, down_proj, gate_up_bias, down_bias = parameters
     num_experts, dtype = len(down_proj), x_TD.dtype
     backend = choose_backend(backend, dtype)
-    layout = lay_out(ids_TK, num_experts, choose_tile(backend, max_slots, num_experts), max_slots)
+    layout = build_plan(
+        ids_TK, num_experts, choose_tile(backend, max_slots, num_experts), max_slots
+    )
     real_R1 = (layout.slot_of_row < ids_TK.size)[:, None]
     linear = partial(grouped_linear, plan=layout, backend=backend)
 
-    # The down projection is linear, so the routing weight may go in before it. Backward then
-    # has no use for the [R, D] outputs, and the checkpoint keeps h and nothing made from it.
+    # The down projection is linear, so the routing weight can be applied before it. Backward then
+    # does not need the [R, D] outputs. jax.checkpoint saves only h, and recomputes the activation.
     @jax.checkpoint
     def weighted_activation(h: Array, weight_R1: Array) -> Array:
-        h = jnp.where(real_R1, h, 0)  # a callable may not be finite on padding, in either pass
+        # On padding rows, a custom activation or its gradient might not be finite.
+        h = jnp.where(real_R1, h, 0)
         a = activate(h, activation, interleaved=interleaved)
         check_array("the activation's result", a, (len(h), down_proj.shape[2]), FLOATS)
         return jnp.where(real_R1, at_least_fp32(a) * weight_R1, 0).astype(dtype)
@@ -113,3 +125,68 @@ def _check_parameters(
         check_array("gate_up_bias", gate_up_bias, gate_up_proj.shape[:2], FLOATS)
     if down_bias is not None:
         check_array("down_bias", down_bias, (num_experts, hidden_size), FLOATS)
+
+
+def grouped_mlp(
+    rows: Array,
+    gate_up_proj: Array,
+    down_proj: Array,
+    plan: Plan,
+    *,
+    activation: ActivationLike = "swiglu",
+    gate_up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    interleaved: bool = False,
+    backend: str = "auto",
+) -> Array:
+    """Run each group of ``rows`` (``[R, D]``) through its expert: project, activate, project.
+
+    ``gate_up_proj`` is ``[E, 2F, D]`` (``[E, F, D]`` if ungated) and ``down_proj`` is
+    ``[E, D, F]``.
+    """
+    h = grouped_linear(rows, gate_up_proj, plan, gate_up_bias, backend=backend)
+    a = activate(h, activation, interleaved=interleaved)
+    check_array("down_proj", down_proj, (len(gate_up_proj), "D", a.shape[-1]), FLOATS)
+    return grouped_linear(a, down_proj, plan, down_bias, backend=backend)
+
+
+def activate(
+    h: Array, activation: ActivationLike = "swiglu", *, interleaved: bool = False
+) -> Array:
+    """Map the first projection ``h`` (``[..., 2F]`` if gated, else ``[..., F]``) to ``[..., F]``.
+
+    The gate is the first half of ``h``, or its even columns if ``interleaved``. The arithmetic
+    is fp32, rounded once. A callable receives ``h`` unchanged, and must split it itself.
+    """
+    check_array("h", h, None, FLOATS)
+    check_type("interleaved", interleaved, bool)
+    if interleaved and (callable(activation) or not Activation.of(activation).gated):
+        raise ValueError(
+            f"interleaved=True needs 'swiglu' or 'geglu' (a callable splits its own input), "
+            f"got activation={activation!r}"
+        )
+    if callable(activation):
+        return activation(h)
+    activation, h = Activation.of(activation), jnp.asarray(h)
+    if not activation.gated:
+        return _ungated(at_least_fp32(h), activation).astype(h.dtype)
+    if h.ndim == 0 or h.shape[-1] % 2:
+        raise ValueError(f"h must have shape [..., 2F] for {activation.name}, got {list(h.shape)}")
+    gate, up = (h[..., 0::2], h[..., 1::2]) if interleaved else jnp.split(h, 2, axis=-1)
+    return _gated(at_least_fp32(gate), at_least_fp32(up), activation).astype(h.dtype)
+
+
+def _gated(gate: Array, up: Array, activation: Activation) -> Array:
+    if activation.name == "geglu":
+        return jax.nn.gelu(gate, approximate=False) * up
+    if (limit := activation.limit) is not None:
+        # jnp.clip would halve the gradient of a value that is exactly on the limit.
+        gate = jnp.where(gate > limit, limit, gate)
+        up = jnp.where(abs(up) > limit, limit * jnp.sign(up), up)
+    return gate * jax.nn.sigmoid(activation.alpha * gate) * (up + activation.up_offset)
+
+
+def _ungated(h: Array, activation: Activation) -> Array:
+    if activation.name == "gelu":
+        return jax.nn.gelu(h, approximate=False)  # JAX's default is the tanh approximation
+    return jax.nn.relu(h) ** 2 if activation.name == "relu2" else jax.nn.relu(h)

@@ -1,8 +1,8 @@
 """The canonical folds, with the same bits as PyTorch's.
 
-XLA may skip a rounding that a cast to a wider type follows, and on a CPU it flushes subnormal
-numbers to zero. So the operands are read from their bits and the results are rounded into bits:
-the compiler never sees a conversion that it could improve.
+Ordinary casts would not give those bits. XLA may remove a rounding if the value is then cast to a
+more precise dtype, and on a CPU it flushes subnormal numbers to zero. So this file decodes each
+operand from its bit pattern, and rounds each result with integer arithmetic, which XLA keeps.
 """
 
 from collections.abc import Callable
@@ -51,7 +51,7 @@ def _check(partials: Array, dtypes: tuple[str, ...]) -> None:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _as_a_sum(fold: Callable[[Array], Array], partials: Array) -> Array:
-    """Fold, with the derivative of a plain sum. Integer arithmetic has none of its own."""
+    """Run ``fold`` with the derivative of a plain sum, since integer arithmetic has no gradient."""
     return fold(partials)
 
 
@@ -86,25 +86,25 @@ def _bits(x: Array) -> Array:
 
 
 def _scale(x: Array, exponent: Array) -> Array:
-    """``x * 2 ** exponent``, exactly. The exponent is held to the range of normal numbers."""
+    """``x * 2 ** exponent``, exactly. The exponent is clamped to the range of normal numbers."""
     info = jnp.finfo(x.dtype)
     field = jnp.clip(exponent - info.minexp + 1, 1, 2**info.nexp - 2).astype(_bits(x).dtype)
     return x * lax.bitcast_convert_type(field << info.nmant, x.dtype)
 
 
-def _decode(x: Array, wide: Any) -> tuple[Array, Array]:
-    """``x = whole * 2 ** exponent``, where ``whole`` is a whole number held in ``wide``."""
+def _decode(x: Array, dtype: Any) -> tuple[Array, Array]:
+    """Split ``x`` into ``whole * 2 ** exponent``. ``whole`` is an integer stored in ``dtype``."""
     info, bits = jnp.finfo(x.dtype), _bits(x).astype(jnp.int32)
     field, fraction = (bits >> info.nmant) % 2**info.nexp, bits % 2**info.nmant
-    whole = jnp.where(field > 0, fraction + 2**info.nmant, fraction).astype(wide)
+    whole = jnp.where(field > 0, fraction + 2**info.nmant, fraction).astype(dtype)
     whole = jnp.where(field == 2**info.nexp - 1, jnp.where(fraction, jnp.nan, jnp.inf), whole)
     return jnp.where(bits < 0, -whole, whole), jnp.maximum(field, 1) - 1 + info.minexp - info.nmant
 
 
 def _encode(x: Array, exponent: Array | int, dtype: Any) -> Array:
     """Round ``x * 2 ** exponent`` to ``dtype``: to nearest, ties to even."""
-    wide, info, integer = jnp.finfo(x.dtype), jnp.finfo(dtype), _bits(x).dtype
-    leading = (_bits(abs(x)) >> wide.nmant) + wide.minexp - 1 + exponent
+    source, info, integer = jnp.finfo(x.dtype), jnp.finfo(dtype), _bits(x).dtype
+    leading = (_bits(abs(x)) >> source.nmant) + source.minexp - 1 + exponent
     leading = jnp.clip(leading, info.minexp, info.maxexp)
     whole = jnp.round(_scale(abs(x), exponent - leading + info.nmant)).astype(integer)
     # The leading 1 of `whole` carries into the exponent field, as does a rounding overflow.

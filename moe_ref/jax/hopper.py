@@ -19,11 +19,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from moe_ref.jax._arrays import vary_together
-from moe_ref.jax.portable import expert_of_tile
+from moe_ref.jax.permutation import expert_of_tile
 
 TILE = 128  # rows of an output block
-_STEP = 64  # depth of one product: 128 bytes, the width of the shared-memory swizzle
-_PIECE = 64  # the output leaves in squares of this size, so that four stages fit beside it
+# Each step multiplies this much of the inner dimension: 128 bytes, the width of the swizzle.
+_STEP = 64
+# The output is stored in squares of this size, which leaves shared memory for the four stages.
+_PIECE = 64
 _STAGES = 4
 _SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 
@@ -89,7 +91,7 @@ def _launch(
     a: Array,
     b: Array,
 ) -> Array:
-    """Fill an array of ``shape``, asking ``locate`` where each block's operands are."""
+    """Compute an array of ``shape``. ``locate`` returns the operands of each of its blocks."""
     columns = 256 if shape[2] % 256 == 0 else 128
     blocks = (shape[1] // TILE, shape[2] // columns)
     pipeline = partial(_pipeline, columns, transpose_a, transpose_b)
@@ -123,12 +125,15 @@ def _launch(
 
 
 def _pipeline(columns: int, transpose_a: bool, transpose_b: bool, job: _Job, staging: Ref) -> Any:
-    """One output block. The copies for the next block start while this one is stored."""
+    """Build the pipeline that computes one output block.
+
+    The copies of the next block's operands start while this block is being stored.
+    """
     warpgroup = lax.axis_index("warpgroup")
     own_rows = pl.ds(warpgroup * _PIECE, _PIECE)
 
-    def blocks_of(size: int, steps_down: bool) -> Any:
-        if steps_down:
+    def blocks_of(size: int, inner_is_rows: bool) -> Any:
+        if inner_is_rows:
             return plgpu.BlockSpec(
                 (_STEP, size), lambda k: (job.first + k, 0), transforms=_SWIZZLED
             )
@@ -160,7 +165,7 @@ def _pipeline(columns: int, transpose_a: bool, transpose_b: bool, job: _Job, sta
 
 
 def _store(values: Array, out: Ref, staging: Ref) -> None:
-    """Registers to global memory, filling one staging buffer while the other is copied out."""
+    """Write a block to global memory, filling one staging buffer while the other is copied out."""
     for piece, start in enumerate(range(0, values.shape[1], _PIECE)):
         plgpu.wait_smem_to_gmem(1, wait_read_only=True)
         staging[piece % 2] = values[:, start : start + _PIECE]

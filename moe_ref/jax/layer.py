@@ -1,4 +1,4 @@
-"""The layer: route, run the experts, add up."""
+"""The whole layer: route the tokens, run the experts, and add the shared expert and the losses."""
 
 import math
 from functools import partial
@@ -10,16 +10,33 @@ from jax import Array, lax
 
 from moe_ref._checks import check_choice
 from moe_ref.config import MoEConfig
-from moe_ref.jax._arrays import BOOL, FLOATS, INTEGERS, check_array, checked_ids, wide_matmul
-from moe_ref.jax.activations import activate
-from moe_ref.jax.backends import BACKENDS
+from moe_ref.jax._arrays import BOOL, FLOATS, INTEGERS, check_array, checked_ids, matmul_in_fp32
 from moe_ref.jax.balance import balance_loss, count_load, sequence_balance_loss, z_loss
-from moe_ref.jax.capacity import drop_over_capacity
-from moe_ref.jax.experts import run_experts
-from moe_ref.jax.params import HASH_TABLE, SELECTION_BIAS, Params, check_params, mlp_of
-from moe_ref.jax.result import MoEOutput, Routing
-from moe_ref.jax.routing import route, router_logits, slots_per_token
-from moe_ref.jax.selection import check_token_ids, select_by_table
+from moe_ref.jax.experts import activate, run_experts
+from moe_ref.jax.grouped import BACKENDS
+from moe_ref.jax.params import HASH_TABLE, SELECTION_BIAS, Params, check_params, mlp_params
+from moe_ref.jax.routing import (
+    Routing,
+    check_token_ids,
+    drop_over_capacity,
+    route,
+    router_logits,
+    select_by_table,
+    slots_per_token,
+)
+
+
+class MoEOutput(NamedTuple):
+    """What :func:`moe` returns. These four fields never change."""
+
+    output: Array
+    """The shape and dtype of ``x``."""
+    aux_loss: Array
+    """A scalar to add to the training loss, coefficients applied."""
+    routing: Routing
+    """Where the tokens went, with the leading dimensions of ``x`` flattened to T."""
+    load: Array
+    """``[E]`` int32, the real tokens that chose each expert, before any drop."""
 
 
 class Batch(NamedTuple):
@@ -53,13 +70,14 @@ def moe(
             with bf16 input give mixed precision. The router computes in fp32 (fp64 for fp64).
         config: The function to compute. Static under ``jit``, as is ``backend``.
         token_ids: ``[..., S]`` or ``[T]``. Only hash routing reads them.
-        token_mask: ``[..., S]`` or ``[T]``, true for real tokens. The others give zeros and
-            count for nothing.
-        expert_ids: ``[..., S, K]`` or ``[T, K]``. Use these experts, with fresh weights.
+        token_mask: ``[..., S]`` or ``[T]``, true for real tokens. The other tokens give zeros,
+            and are left out of the load and the losses.
+        expert_ids: ``[..., S, K]`` or ``[T, K]``. Overrides the router's choice of experts.
+            The router still computes their weights.
         backend: The grouped matmul: ``"pallas"`` for bf16 or fp16 on a Hopper GPU,
             ``"portable"`` for anything, or ``"auto"`` for the first of them that can run.
     """
-    batch = checked_batch(params, Batch(x, token_ids, token_mask, expert_ids), config, backend)
+    batch = check_batch(params, Batch(x, token_ids, token_mask, expert_ids), config, backend)
     for name, array in {"x": x, **params}.items():
         if any(spec := jax.typeof(array).sharding.spec):
             raise ValueError(
@@ -72,15 +90,16 @@ def moe(
 @partial(jax.jit, static_argnames=("config", "backend"))
 def _forward(params: Params, batch: Batch, config: MoEConfig, backend: str) -> MoEOutput:
     x_TD, routing = route_batch(params, batch, config)
-    # Expert choice has E slots a token but fills about K, and the rows are sized for those.
+    # Expert choice gives each token E slots, but fills only about K of them on average. The
+    # sorted buffer needs rows only for the filled slots.
     share = math.ceil(len(x_TD) * config.top_k / config.num_experts)
     chosen = config.router.selection == "expert_choice" and batch.expert_ids is None
     max_slots = share * config.num_experts if chosen else routing.kept.size
-    experts, ids_TK = mlp_of(params, "experts"), routing.kept_ids
+    experts, ids_TK = mlp_params(params, "experts"), routing.kept_ids
     y_TD = run_experts(
         x_TD, ids_TK, routing.weights, experts, config.activation, backend, max_slots
     )
-    return finish(params, batch, config, x_TD, y_TD, routing)
+    return layer_output(params, batch, config, x_TD, y_TD, routing)
 
 
 def route_batch(params: Params, batch: Batch, config: MoEConfig) -> tuple[Array, Routing]:
@@ -88,7 +107,7 @@ def route_batch(params: Params, batch: Batch, config: MoEConfig) -> tuple[Array,
     x_TD = lax.collapse(batch.x, 0, -1)
     mask_T = None if batch.token_mask is None else batch.token_mask.ravel()
     if mask_T is not None:
-        x_TD = jnp.where(mask_T[:, None], x_TD, 0)  # select: padding may hold NaN
+        x_TD = jnp.where(mask_T[:, None], x_TD, 0)  # not a product, as padding may hold NaN
     ids_TK = None if batch.expert_ids is None else lax.collapse(batch.expert_ids, 0, -1)
     if ids_TK is None and batch.token_ids is not None and HASH_TABLE in params:
         ids_TK = select_by_table(params[HASH_TABLE], batch.token_ids.ravel(), config.num_experts)
@@ -105,7 +124,7 @@ def route_batch(params: Params, batch: Batch, config: MoEConfig) -> tuple[Array,
     return x_TD, routing
 
 
-def finish(
+def layer_output(
     params: Params, batch: Batch, config: MoEConfig, x_TD: Array, y_TD: Array, routing: Routing
 ) -> MoEOutput:
     """Add the shared expert, count the load and add up the auxiliary losses."""
@@ -134,9 +153,9 @@ def finish(
 
 def _shared_expert(params: Params, x_TD: Array, config: MoEConfig) -> Array:
     def linear(rows: Array, weight: Array) -> Array:
-        return wide_matmul(rows, weight.astype(rows.dtype).T).astype(rows.dtype)
+        return matmul_in_fp32(rows, weight.astype(rows.dtype).T).astype(rows.dtype)
 
-    first_proj, down_proj, _, _ = mlp_of(params, "shared_expert")
+    first_proj, down_proj, _, _ = mlp_params(params, "shared_expert")
     y_TD = linear(activate(linear(x_TD, first_proj), config.activation), down_proj)
     if config.shared_expert_gate:
         gate_T1 = jax.nn.sigmoid(router_logits(x_TD, params["shared_expert.gate.weight"]))
@@ -144,8 +163,8 @@ def _shared_expert(params: Params, x_TD: Array, config: MoEConfig) -> Array:
     return y_TD
 
 
-def checked_batch(params: Params, batch: Batch, config: MoEConfig, backend: str) -> Batch:
-    """Check everything. This runs outside ``jit``, where ids may still have values to read."""
+def check_batch(params: Params, batch: Batch, config: MoEConfig, backend: str) -> Batch:
+    """Check the arguments of a call. This runs outside ``jit``, where ids may still be concrete."""
     x, token_ids, token_mask, expert_ids = batch
     check_params(params, config)
     check_choice("backend", backend, BACKENDS)

@@ -1,4 +1,4 @@
-"""Expert parallelism: each device owns a slice of the experts, and the tokens travel."""
+"""Expert parallelism: each device owns a slice of the experts, and is sent their tokens."""
 
 import math
 from dataclasses import dataclass
@@ -12,12 +12,11 @@ from jax.sharding import PartitionSpec as P
 
 from moe_ref._checks import check_choice, check_int, check_type
 from moe_ref.config import MoEConfig
-from moe_ref.jax.capacity import keep_only
 from moe_ref.jax.experts import run_experts
-from moe_ref.jax.layer import Batch, checked_batch, finish, route_batch
-from moe_ref.jax.params import Params, check_params, mlp_of
+from moe_ref.jax.layer import Batch, MoEOutput, check_batch, layer_output, route_batch
+from moe_ref.jax.params import Params, check_params, mlp_params
 from moe_ref.jax.permutation import Plan, permute, unpermute
-from moe_ref.jax.result import MoEOutput
+from moe_ref.jax.routing import keep_only
 
 
 def shard_params(
@@ -50,7 +49,7 @@ def expert_parallel_moe(
     """:func:`moe` on a mesh. Arguments and results are global arrays.
 
     The first dimension of ``x`` is split over the data axis and the expert axis. Each device
-    routes its own share, so ``capacity_factor`` and the losses see that share alone.
+    routes its own share, so ``capacity_factor`` and the losses apply to each share separately.
 
     Args:
         params: As for :func:`moe`, best placed with :func:`shard_params`.
@@ -62,8 +61,8 @@ def expert_parallel_moe(
         expert_ids: ``[B, ..., K]`` or ``[T, K]``, as for :func:`moe`.
         expert_axis: The mesh axis that splits the experts. Its size must divide E.
         data_axis: A mesh axis along which the experts are copied.
-        receive_capacity: The most tokens that a device accepts from each device, the earliest
-            first. The default has room for them all, so nothing is dropped.
+        receive_capacity: The most tokens that a device accepts from each device. It keeps the
+            earliest tokens. The default has room for all of them, so nothing is dropped.
         backend: As for :func:`moe`.
 
     Returns:
@@ -71,7 +70,7 @@ def expert_parallel_moe(
         ``load`` the sum. The overflow is an int32 scalar: the slots dropped for lack of receive
         capacity. Those slots are also false in ``routing.kept``.
     """
-    batch = checked_batch(params, Batch(x, token_ids, token_mask, expert_ids), config, backend)
+    batch = check_batch(params, Batch(x, token_ids, token_mask, expert_ids), config, backend)
     _check_mesh(config, mesh, expert_axis, data_axis)
     if receive_capacity is not None:
         check_int("receive_capacity", receive_capacity, minimum=1)
@@ -89,7 +88,7 @@ def expert_parallel_moe(
 class _Setup:
     config: MoEConfig
     mesh: Mesh
-    axes: tuple[str, ...]  # those that split the tokens; the expert axis is last
+    axes: tuple[str, ...]  # the mesh axes that split the tokens; the expert axis is last
     receive_capacity: int | None
     backend: str
 
@@ -99,7 +98,7 @@ def _on_mesh(params: Params, batch: Batch, setup: _Setup) -> tuple[MoEOutput, Ar
     mesh, tokens = setup.mesh, P(setup.axes)
     in_specs = _param_specs(params, setup.axes[-1]), jax.tree.map(lambda _: tokens, batch)
     out_specs = MoEOutput(tokens, P(), tokens, P()), P()  # type: ignore[arg-type]
-    # On Explicit axes shard_map moves nothing by itself.
+    # On Explicit mesh axes, shard_map does not reshard its inputs, so place them first.
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), in_specs)
     sharded = jax.shard_map(
         partial(_on_one_device, setup=setup), mesh=mesh, in_specs=in_specs, out_specs=out_specs
@@ -116,18 +115,19 @@ def _on_one_device(params: Params, batch: Batch, setup: _Setup) -> tuple[MoEOutp
 
     # Dispatch. A token goes once to each device that owns any of its experts.
     owner_TK = routing.kept_ids // per_device
-    buffer = _send_buffer(owner_TK, num_devices, setup.receive_capacity)
+    buffer = _plan_send_buffer(owner_TK, num_devices, setup.receive_capacity)
     exchange = partial(lax.all_to_all, axis_name=axis, split_axis=0, concat_axis=0, tiled=True)
     x_ND = exchange(permute(x_TD, buffer))
     weights_NK = exchange(permute(routing.weights, buffer))
-    ids_NK = exchange(permute(routing.kept_ids + 1, buffer)) - 1  # so padding rows read -1
+    # Padding rows are zeros. Send id + 1, so that they decode to -1, which no device owns.
+    ids_NK = exchange(permute(routing.kept_ids + 1, buffer)) - 1
 
-    # Here, the slots of other devices' experts are empty.
-    mine_NK = ids_NK // per_device == lax.axis_index(axis)
-    ids_NK = jnp.where(mine_NK, ids_NK % per_device, per_device)
+    # Run this device's experts. A slot whose expert is on another device counts as empty.
+    is_local_NK = ids_NK // per_device == lax.axis_index(axis)
+    ids_NK = jnp.where(is_local_NK, ids_NK % per_device, per_device)
     distinct = batch.expert_ids is None  # a caller's ids may repeat
     max_slots = len(x_ND) * min(config.top_k, per_device) if distinct else ids_NK.size
-    experts = mlp_of(params, "experts")
+    experts = mlp_params(params, "experts")
     y_ND = run_experts(
         x_ND, ids_NK, weights_NK, experts, config.activation, setup.backend, max_slots
     )
@@ -138,13 +138,13 @@ def _on_one_device(params: Params, batch: Batch, setup: _Setup) -> tuple[MoEOutp
     sent_TP = buffer.row_of_slot < len(buffer.slot_of_row)
     sent_TK = jnp.take_along_axis(sent_TP, owner_TK, axis=1, mode="clip")
     overflow = (routing.kept & ~sent_TK).sum(dtype=jnp.int32)
-    out = finish(params, batch, config, x_TD, y_TD, keep_only(routing, sent_TK))
+    out = layer_output(params, batch, config, x_TD, y_TD, keep_only(routing, sent_TK))
     loss, load = lax.pmean(out.aux_loss, setup.axes), lax.psum(out.load, setup.axes)
     return out._replace(aux_loss=loss, load=load), lax.psum(overflow, setup.axes)
 
 
-def _send_buffer(owner_TK: Array, num_devices: int, capacity: int | None) -> Plan:
-    """A plan with ``capacity`` rows for each device, since all_to_all sends equal parts."""
+def _plan_send_buffer(owner_TK: Array, num_devices: int, capacity: int | None) -> Plan:
+    """Give each device ``capacity`` rows of the send buffer, as all_to_all sends equal parts."""
     num_tokens = len(owner_TK)
     capacity = num_tokens if capacity is None else min(capacity, num_tokens)
     devices, num_rows = jnp.arange(num_devices), num_devices * capacity

@@ -47,12 +47,14 @@ def _draw(key: Array, config: MoEConfig, dtype: DTypeLike) -> dict[str, Array]:
     sizes = [math.prod(shapes[name]) // parts for name in weights]
 
     def draw_part(key: Array) -> dict[str, Array]:
-        # One draw, since each takes a second to compile; in fp32, since bf16 would give 128 values.
+        # Draw for all the weights at once, because each draw takes a second to compile. Draw in
+        # fp32, because a bf16 draw has only 128 distinct values.
         draws = jax.random.uniform(key, (sum(sizes),), jnp.float32, -1, 1)
         pieces = zip(weights, jnp.split(draws, np.cumsum(sizes[:-1])), strict=True)
         return {name: (own * shapes[name][-1] ** -0.5).astype(dtype) for name, own in pieces}
 
-    # Drawing takes 16 bytes a value, so go a part at a time. D divides the size of every weight.
+    # A draw needs 16 bytes of temporary memory for each value, so draw the weights in D parts.
+    # The size of every weight is a multiple of D.
     drawn = jax.lax.map(draw_part, jax.random.split(key, parts))
     params = {}
     for name, shape in shapes.items():
@@ -112,7 +114,8 @@ def update_bias(params: Params, load: Array, config: MoEConfig) -> dict[str, Arr
         return dict(params)
     bias = params.get(SELECTION_BIAS)
     check_array(f"params[{SELECTION_BIAS!r}]", bias, load.shape, _DTYPES[SELECTION_BIAS])
-    # In integers, so that even means 0; the mean is taken in parts, so that int32 holds it.
+    # Compare with the mean in integers, so that an exactly even load leaves the bias unchanged.
+    # The sum of the loads could overflow int32, so divide each load by E before adding them.
     whole, rest = jnp.divmod(jnp.asarray(load, int), config.num_experts)
     carry, remainder = jnp.divmod(rest.sum(), config.num_experts)
     shortfall = whole.sum() + carry - jnp.asarray(load, int)
@@ -120,8 +123,11 @@ def update_bias(params: Params, load: Array, config: MoEConfig) -> dict[str, Arr
     return {**params, SELECTION_BIAS: params[SELECTION_BIAS] + config.balance.bias_rate * sign}
 
 
-def mlp_of(params: Params, owner: str) -> tuple[Array, Array, Array | None, Array | None]:
-    """The two weights of ``owner`` and then their biases, whether or not the first is gated."""
+def mlp_params(params: Params, owner: str) -> tuple[Array, Array, Array | None, Array | None]:
+    """Return an MLP's first and second projection, and then their biases or ``None``.
+
+    ``owner`` is ``"experts"`` or ``"shared_expert"``.
+    """
     first = f"{owner}.gate_up" if f"{owner}.gate_up_proj" in params else f"{owner}.up"
     weights = params[f"{first}_proj"], params[f"{owner}.down_proj"]
     return *weights, params.get(f"{first}_bias"), params.get(f"{owner}.down_bias")

@@ -54,12 +54,12 @@ def plan(expert_ids: Array, num_experts: int, alignment: int = 1) -> Plan:
     check_int("num_experts", num_experts, minimum=1)
     check_int("alignment", alignment, minimum=1)
     ids = checked_ids(expert_ids, ("T", "K"), num_experts)
-    return lay_out(ids, num_experts, alignment, max_slots=ids.size)
+    return build_plan(ids, num_experts, alignment, max_slots=ids.size)
 
 
 @partial(jax.jit, static_argnames=("num_experts", "alignment", "max_slots"))
-def lay_out(ids_TK: Array, num_experts: int, alignment: int, max_slots: int) -> Plan:
-    """The plan for checked ids, of which at most ``max_slots`` are not empty."""
+def build_plan(ids_TK: Array, num_experts: int, alignment: int, max_slots: int) -> Plan:
+    """Build the plan for ids that are already checked. At most ``max_slots`` are not empty."""
     most_padding = min(num_experts, max_slots) * (alignment - 1)
     num_rows = (max_slots + most_padding) // alignment * alignment
 
@@ -85,12 +85,12 @@ def permute(x: Array, plan: Plan, weights: Array) -> tuple[Array, Array]: ...
 def permute(x: Array, plan: Plan, weights: Array | None = None) -> Array | tuple[Array, Array]:
     """Copy each token of ``x`` (``[T, D]``) to its rows, ``[R, D]``. Padding rows are zero.
 
-    Given ``weights`` (``[T, K]``), also return them in row order, ``[R]``. They are moved and
-    not applied: multiply by them once, here or in :func:`unpermute`.
+    Given ``weights`` (``[T, K]``), also return them in row order, ``[R]``. The rows are not
+    multiplied by them. Either do that yourself, or pass the weights to :func:`unpermute`.
     """
     check_type("plan", plan, Plan)
     check_array("x", x, (len(plan.row_of_slot), "D"), None)
-    rows_RD = _spread(*vary_together(x, _token_of_row(plan), plan.row_of_slot))
+    rows_RD = _copy_to_rows(*vary_together(x, _token_of_row(plan), plan.row_of_slot))
     return rows_RD if weights is None else (rows_RD, _weight_of_row(weights, plan))
 
 
@@ -104,7 +104,9 @@ def unpermute(rows: Array, plan: Plan, weights: Array | None = None) -> Array:
     terms = rows = jnp.asarray(rows)
     if weights is not None:
         terms = at_least_fp32(rows) * _weight_of_row(weights, plan)[:, None]
-    return _collect(*vary_together(terms, _token_of_row(plan), plan.row_of_slot)).astype(rows.dtype)
+    return _sum_rows(*vary_together(terms, _token_of_row(plan), plan.row_of_slot)).astype(
+        rows.dtype
+    )
 
 
 def sort_chunks(rows: Array, chunk_sizes: Array, order: Array) -> Array:
@@ -130,6 +132,12 @@ def sort_chunks(rows: Array, chunk_sizes: Array, order: Array) -> Array:
     return jnp.asarray(rows)[jnp.argsort(jnp.argsort(order)[chunk_of_row], stable=True)]
 
 
+def expert_of_tile(group_sizes: Array, num_rows: int, tile: int) -> Array:
+    """The expert that owns each tile of rows; E for the tiles after the last group."""
+    starts = jnp.arange(0, num_rows, tile)
+    return jnp.searchsorted(group_sizes.cumsum(), starts, side="right", method="compare_all")
+
+
 def _token_of_row(plan: Plan) -> Array:
     return plan.slot_of_row // max(plan.row_of_slot.shape[1], 1)
 
@@ -137,21 +145,21 @@ def _token_of_row(plan: Plan) -> Array:
 def _weight_of_row(weights: Array, plan: Plan) -> Array:
     check_array("weights", weights, plan.row_of_slot.shape, FLOATS)
     readers = plan.row_of_slot.reshape(-1, 1)
-    return _spread(*vary_together(weights.reshape(-1, 1), plan.slot_of_row, readers))[:, 0]
+    return _copy_to_rows(*vary_together(weights.reshape(-1, 1), plan.slot_of_row, readers))[:, 0]
 
 
-# Spreading and collecting are each other's backward pass, and both are gathers. JAX's own
-# backward of a gather is a scatter-add, which a GPU does in a different order each run.
+# The next two functions are each other's backward pass, and both are gathers. JAX would
+# differentiate a gather into a scatter-add, which a GPU adds in a different order on each run.
 
 
 @jax.custom_vjp
-def _spread(x_TD: Array, source_R: Array, readers_TK: Array) -> Array:
-    """``x[source]``. ``readers[t]`` lists the rows that read ``x[t]``."""
+def _copy_to_rows(x_TD: Array, source_R: Array, readers_TK: Array) -> Array:
+    """Return ``x[source]``. Backward uses ``readers[t]``, the rows that are copies of ``x[t]``."""
     return _take(x_TD, source_R)
 
 
 @jax.custom_vjp
-def _collect(rows_RD: Array, source_R: Array, readers_TK: Array) -> Array:
+def _sum_rows(rows_RD: Array, source_R: Array, readers_TK: Array) -> Array:
     """The sum of each token's rows, in slot order, in fp32, rounded once."""
 
     def add_slot(total_TD: Array, rows_T: Array) -> tuple[Array, None]:
@@ -161,11 +169,13 @@ def _collect(rows_RD: Array, source_R: Array, readers_TK: Array) -> Array:
     return lax.scan(add_slot, zeros_TD, readers_TK.T, unroll=16)[0].astype(rows_RD.dtype)
 
 
-_spread.defvjp(
-    lambda x, *maps: (_spread(x, *maps), maps), lambda maps, g: (_collect(g, *maps), None, None)
+_copy_to_rows.defvjp(
+    lambda x, *maps: (_copy_to_rows(x, *maps), maps),
+    lambda maps, g: (_sum_rows(g, *maps), None, None),
 )
-_collect.defvjp(
-    lambda x, *maps: (_collect(x, *maps), maps), lambda maps, g: (_spread(g, *maps), None, None)
+_sum_rows.defvjp(
+    lambda x, *maps: (_sum_rows(x, *maps), maps),
+    lambda maps, g: (_copy_to_rows(g, *maps), None, None),
 )
 
 

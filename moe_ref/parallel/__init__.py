@@ -1,9 +1,9 @@
-"""Experts spread over ranks, on ``torch.distributed``. Every collective of the package is here."""
+"""Expert parallelism on ``torch.distributed``. Start with :func:`shard_experts`."""
 
 from moe_ref.parallel.exchange import Dispatch, combine, dispatch
 from moe_ref.parallel.gradients import clip_grad_norm_, param_groups, reduce_gradients
-from moe_ref.parallel.launch import run_ranks
 from moe_ref.parallel.leaves import Rows, fold_across_ranks
+from moe_ref.parallel.local_ranks import run_ranks
 from moe_ref.parallel.sequence import (
     document_lengths,
     gather_sequence,

@@ -1,4 +1,7 @@
-"""Dispatch sends tokens to the ranks that hold their experts; combine brings the results back."""
+"""Dispatch sends tokens to the ranks that hold their experts, and combine brings the results back.
+
+In shapes, P is the number of ranks and N the number of rows in a buffer that travels.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,15 +21,42 @@ from moe_ref._tensors import (
 )
 from moe_ref.backends.exact import fold_leaves
 from moe_ref.fold import FOLD_DTYPES, check_partials
-from moe_ref.parallel.collectives import InFlight, all_gather, all_to_all, expert_mesh
-from moe_ref.parallel.handshake import check_agreement, exchange_counts
-from moe_ref.parallel.send_plan import TRANSPORTS, SendPlan, find_places, lay_out
-from moe_ref.reorder import permute, unpermute
+from moe_ref.parallel.collectives import (
+    InFlight,
+    all_gather,
+    all_to_all,
+    check_agreement,
+    exchange_counts,
+    expert_mesh,
+)
+from moe_ref.reorder import Plan, permute, unpermute
+
+TRANSPORTS = ("all_to_all", "all_gather")
+
+
+@dataclass(frozen=True, eq=False)
+class SendPlan:
+    """Which of T tokens go to each of P ranks, and where they sit in a send buffer of N rows.
+
+    Attributes:
+        row_PT: The buffer row of each token's copy for each rank; N if there is none.
+        plan: The same mapping in the form that ``permute`` and ``unpermute`` take. Here a token
+            has one slot for each rank that it goes to.
+        send: The rows that go to each rank, and come back from it.
+        receive: The rows that come from each rank, and go back to it.
+        longest: The most tokens that any rank can have in a buffer.
+    """
+
+    row_PT: Tensor
+    plan: Plan
+    send: list[int]
+    receive: list[int]
+    longest: int
 
 
 @dataclass(frozen=True, eq=False)
 class Dispatch:
-    """Tokens on their way. :func:`dispatch` returns this, and :func:`combine` takes it.
+    """A dispatch that has started. :func:`dispatch` returns this, and :func:`combine` takes it.
 
     Attributes:
         send_sizes: The rows that this rank sends to each rank, padding included.
@@ -45,13 +75,15 @@ class Dispatch:
     _arriving: list[InFlight] = field(repr=False)
 
     def wait(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the rows that came, ``[N, D]``, with their ids and weights, ``[N, K]``.
+        """Wait for the received rows, ``[N, D]``, and their ids and weights, ``[N, K]``.
 
-        They are ready for :func:`~moe_ref.apply_experts` with this rank's experts: ids count
-        from its first expert, and the slots of other ranks are empty.
+        They are ready for :func:`~moe_ref.apply_experts` with this rank's experts. Id 0 is this
+        rank's first expert, and a slot whose expert is on another rank is empty.
         """
         rows, weights, offset_ids = (each.wait() for each in self._arriving)
-        rows, weights = _Arrive.apply(*self._sent, (rows, weights), self._send_plan, self._group)
+        rows, weights = _AttachReceived.apply(
+            *self._sent, (rows, weights), self._send_plan, self._group
+        )
         experts_here = self._num_experts // self._group.size()
         first_here = experts_here * self._group.rank()
         ids = offset_ids.long() + self._num_experts
@@ -74,10 +106,10 @@ def dispatch(
 
     Without a ``capacity``, it first waits for every rank's row counts, which is a host sync.
 
-    Rank p of P holds experts ``p * E / P`` onwards. Every rank must make the call, with no
-    tokens if it has none, and likewise run backward. Ranks that differ in a width, a dtype, an
-    option or the need for gradients raise. With a capacity, a GPU that has sent the same settings
-    before stops with a device-side assertion instead.
+    Rank p of P holds experts ``p * E / P`` onwards. Every rank must make the call and run
+    backward, even a rank that has no tokens. If the ranks differ in a width, a dtype, an option or
+    the need for gradients, all of them raise. The exception is a GPU with a ``capacity`` whose
+    settings have passed this check before: it stops with a device-side assertion.
 
     Args:
         x: ``[T, D]``. T may differ between ranks.
@@ -88,7 +120,8 @@ def dispatch(
         transport: ``"all_to_all"`` sends a token once to each rank that it needs.
             ``"all_gather"`` sends every token to every rank, padded to the longest batch.
         capacity: Send exactly this many rows to each rank, so that shapes are static and the
-            host waits only on the first call. Later tokens overflow.
+            host waits only on the first call. The earliest tokens are sent, and the others are
+            reported in ``overflow``.
         validate: Check the range of the ids, which is a host sync on a GPU.
     """
     group = expert_mesh(mesh).get_group()
@@ -112,14 +145,14 @@ def dispatch(
     if capacity is not None or transport == "all_gather":  # every buffer is padded to one size
         send, receive = [longest] * num_ranks, [longest] * num_ranks
         sizes_P = torch.full_like(sizes_P, longest)
-    row_PT, plan = lay_out(travels_PT, place_PT, sizes_P, sum(send), ids_TK.shape[1])
+    row_PT, plan = _plan_buffer(travels_PT, place_PT, sizes_P, sum(send), ids_TK.shape[1])
 
-    # Padding rows are zeros, so ids travel less E: a zero then stands for the empty id.
-    cargo = (x.detach(), weights.detach(), (ids_TK - num_experts).int())
+    # Padding rows are zeros. Send id - E, so that they decode to the empty id E.
+    payload = (x.detach(), weights.detach(), (ids_TK - num_experts).int())
     if transport == "all_gather":
-        arriving = [all_gather(each, longest, group) for each in cargo]
+        arriving = [all_gather(each, longest, group) for each in payload]
     else:
-        arriving = [all_to_all(permute(each, plan), send, receive, group) for each in cargo]
+        arriving = [all_to_all(permute(each, plan), send, receive, group) for each in payload]
     send_plan = SendPlan(row_PT, plan, send, receive, max(longest, 1))
     return Dispatch(
         send[:], receive[:], overflow_TK, send_plan, group, num_experts, (x, weights), arriving
@@ -132,9 +165,9 @@ def combine(
     """Send each row's result back to its token, and add up a token's results: ``[T, D]``.
 
     Args:
-        partials: ``[N, D]``, already weighted: one result for each row that ``sent`` brought.
-            They are added in rank order, in fp32. With ``fold``, ``[C / P, N, D]``: this
-            rank's leaves, which travel unfolded.
+        partials: ``[N, D]``, already weighted: one result for each received row. A token's
+            results are added in rank order, in fp32. With ``fold``, pass this rank's leaves as
+            ``[C / P, N, D]``. They are added only once they reach the token's rank.
         sent: What :func:`dispatch` returned.
         fold: ``"v1"`` or ``"v3"``, to add the leaves in that fixed order, as exact mode does.
         chunk_bytes: Leaves travel a few columns at a time, in buffers of at most this size.
@@ -144,12 +177,48 @@ def combine(
     send_plan, device = sent._send_plan, sent.overflow.device
     if fold is None:
         check_tensor("partials", partials, (sum(send_plan.receive), "D"), FLOATS, device)
-        return unpermute(_Return.apply(partials, send_plan, sent._group), send_plan.plan)
+        return unpermute(_SendBack.apply(partials, send_plan, sent._group), send_plan.plan)
     check_choice("fold", fold, FOLD_DTYPES)
     check_int("chunk_bytes", chunk_bytes, minimum=1)
     check_tensor("partials", partials, ("C / P", sum(send_plan.receive), "D"), device=device)
     check_partials("partials", partials, fold)
-    return _ReturnAndFold.apply(partials, send_plan, sent._group, fold, chunk_bytes)
+    return _SendBackAndFold.apply(partials, send_plan, sent._group, fold, chunk_bytes)
+
+
+def find_places(
+    rank_TK: Tensor, num_ranks: int, transport: str, capacity: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Line the tokens up in one queue for each rank.
+
+    Return which tokens are sent to each rank, ``[P, T]``; each token's place in that rank's queue,
+    ``[P, T]``; and which slots are dropped because their queue is full, ``[T, K]``.
+    """
+    num_tokens, device = len(rank_TK), rank_TK.device
+    # A token with three experts on one rank is one entry here, so it travels once.
+    needs_PT = torch.zeros(num_ranks + 1, num_tokens, dtype=torch.bool, device=device)
+    needs_PT = needs_PT.scatter(0, rank_TK.T, True)[:-1]  # the spare row takes the empty slots
+    if transport == "all_gather":
+        place_PT = torch.arange(num_tokens, device=device).expand(num_ranks, -1)
+    else:
+        place_PT = needs_PT.cumsum(dim=1) - 1
+    if capacity is None:
+        return needs_PT, place_PT, torch.zeros_like(rank_TK, dtype=torch.bool)
+    too_late_TK = place_PT.T.gather(1, rank_TK.clamp(max=num_ranks - 1)) >= capacity
+    return needs_PT & (place_PT < capacity), place_PT, too_late_TK & (rank_TK < num_ranks)
+
+
+def _plan_buffer(
+    travels_PT: Tensor, place_PT: Tensor, sizes_P: Tensor, num_rows: int, top_k: int
+) -> tuple[Tensor, Plan]:
+    """Put the queues back to back in a buffer, with ``sizes_P`` rows for each."""
+    start_P = sizes_P.cumsum(0) - sizes_P
+    row_PT = torch.where(travels_PT, start_P[:, None] + place_PT, num_rows)
+    # Sorting puts a token's rows in rank order, with the unused entries last. At most K are used.
+    row_of_slot = row_PT.T.sort(dim=1).values[:, :top_k].contiguous()
+    slots = torch.arange(row_of_slot.numel(), device=row_PT.device)
+    slot_of_row = slots.new_full((num_rows + 1,), len(slots))
+    slot_of_row = slot_of_row.scatter(0, row_of_slot.flatten(), slots)[:-1]
+    return row_PT, Plan(row_of_slot, slot_of_row, travels_PT.sum(dim=1), sizes_P, _trusted=True)
 
 
 def check_transport(num_experts: int, num_ranks: int, transport: str, capacity: int | None) -> None:
@@ -178,20 +247,24 @@ def _settings(
     }
 
 
-class _Arrive(torch.autograd.Function):
-    """Ties the rows that came to the tokens that left. Backward of a dispatch is a combine."""
+class _AttachReceived(torch.autograd.Function):
+    """Make the received rows depend, for autograd, on the tokens that were sent.
+
+    Forward moves nothing, because :func:`dispatch` already has. Backward is a combine: it sends
+    each row's gradient back to its token's rank, and adds up each token's gradients.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
         weights: Tensor,
-        came: tuple[Tensor, Tensor],
+        received: tuple[Tensor, Tensor],
         send_plan: SendPlan,
         group: Any,
     ) -> tuple[Tensor, Tensor]:
         ctx.send_plan, ctx.group = send_plan, group
-        return came[0].detach(), came[1].detach()
+        return received[0].detach(), received[1].detach()
 
     @staticmethod
     @once_differentiable
@@ -204,8 +277,8 @@ class _Arrive(torch.autograd.Function):
         return grad_x, grad_weights, None, None, None
 
 
-class _Return(torch.autograd.Function):
-    """The way back. Backward of an all-to-all is the all-to-all with its sizes swapped."""
+class _SendBack(torch.autograd.Function):
+    """Send results to their tokens' ranks. Backward is the same all-to-all with sizes swapped."""
 
     @staticmethod
     def forward(ctx: Any, partials: Tensor, send_plan: SendPlan, group: Any) -> Tensor:
@@ -222,8 +295,8 @@ class _Return(torch.autograd.Function):
         )
 
 
-class _ReturnAndFold(torch.autograd.Function):
-    """Exact mode's way back: move the leaves, line them up by contributor, and only then add."""
+class _SendBackAndFold(torch.autograd.Function):
+    """Exact mode's combine: send the leaves back, order them by contributor, and then fold them."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""From backward to the optimiser's step, for a model that mixes sharded and plain parameters."""
+"""Gradient averaging, clipping and optimiser groups for a model whose experts are sharded."""
 
 import math
 from collections import defaultdict
@@ -18,7 +18,8 @@ from moe_ref.layer.experts import local_part
 from moe_ref.parallel.collectives import check_mesh
 from moe_ref.parallel.shard import ExpertParallel
 
-# Gradients are averaged this many values at a time: few collectives, and a small fp32 copy.
+# Gradients are averaged this many values at a time. That takes few collectives, and it keeps
+# their fp32 copy small.
 BUCKET_ELEMENTS = 2**24
 
 
@@ -32,14 +33,15 @@ def reduce_gradients(module: nn.Module, mesh: DeviceMesh) -> None:
     check_type("module", module, nn.Module)
     check_mesh(mesh)
     weights = _with_gradients(module, mesh)
-    expert_ranks = _expert_ranks(module, mesh)
+    group_sizes = _expert_group_sizes(module, mesh)
     for group in mesh.get_all_groups():
-        copies = [weight.grad for weight in weights if _is_copied_along(weight, group)]
+        copies = [weight.grad for weight in weights if _needs_averaging(weight, group)]
         _average([local_part(grad) for grad in copies], group)
-    # Backward has brought each expert the sum over its group's tokens, where a mean is due.
+    # Backward has given each expert the sum of the gradients from all the ranks that send it
+    # tokens. Divide by their number to get the mean.
     for weight in weights:
-        if weight in expert_ranks:
-            local_part(weight.grad).div_(expert_ranks[weight])
+        if weight in group_sizes:
+            local_part(weight.grad).div_(group_sizes[weight])
 
 
 def param_groups(module: nn.Module) -> list[dict[str, Any]]:
@@ -65,25 +67,27 @@ def clip_grad_norm_(module: nn.Module, max_norm: float, norm_type: float = 2.0) 
     for name, value in (("max_norm", max_norm), ("norm_type", norm_type)):
         if value != math.inf:
             check_positive(name, value)
-    alike = defaultdict(list)
+    by_sharding = defaultdict(list)
     for weight in module.parameters():
         if weight.grad is not None:
             sharding = (getattr(weight, "device_mesh", None), getattr(weight, "placements", ()))
-            alike[sharding].append(local_part(weight.grad))
-    if not alike:
+            by_sharding[sharding].append(local_part(weight.grad))
+    if not by_sharding:
         return torch.zeros(())
-    norms = [_whole_norm(grads, *sharding, norm_type) for sharding, grads in alike.items()]
+    norms = [
+        _norm_over_ranks(grads, *sharding, norm_type) for sharding, grads in by_sharding.items()
+    ]
     total = _norm(norms, norm_type)
     if max_norm != math.inf:
         scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
-        for grads in alike.values():
+        for grads in by_sharding.values():
             for grad in grads:
                 grad.mul_(scale.to(grad.device))
     return total
 
 
-def _whole_norm(grads: list[Tensor], mesh: Any, placements: Any, norm_type: float) -> Tensor:
-    """The norm of gradients that are sharded alike: over shards, and once for copies."""
+def _norm_over_ranks(grads: list[Tensor], mesh: Any, placements: Any, norm_type: float) -> Tensor:
+    """The norm of gradients with the same sharding. Every shard counts, but replicas count once."""
     norm = _norm(grads, norm_type).double()
     if mesh is None:
         return norm
@@ -99,14 +103,15 @@ def _norm(tensors: list[Tensor], norm_type: float) -> Tensor:
     norms = [tensors[0].new_zeros((), dtype=torch.float64)]  # a shard may be empty
     for tensor in tensors:
         if tensor.numel():
-            wide = torch.promote_types(tensor.dtype, torch.float32)
-            norms.append(torch.linalg.vector_norm(tensor, norm_type, dtype=wide).to(norms[0]))
+            dtype = torch.promote_types(tensor.dtype, torch.float32)
+            norms.append(torch.linalg.vector_norm(tensor, norm_type, dtype=dtype).to(norms[0]))
     return torch.linalg.vector_norm(torch.stack(norms), norm_type)
 
 
 def _with_gradients(module: nn.Module, mesh: DeviceMesh) -> list[Any]:
-    """The parameters that have a gradient on any rank. Where one is missing, it becomes zeros."""
+    """The parameters that have a gradient on any rank. A rank that lacks one gets zeros."""
     weights = [weight for weight in module.parameters() if weight.requires_grad]
+    # 0 is no gradient, 1 a dense one and 2 a sparse one. The ranks take the maximum.
     layouts = [0 if each.grad is None else 2 if each.grad.is_sparse else 1 for each in weights]
     found = torch.tensor([*layouts, 0], device=mesh.device_type)
     for group in mesh.get_all_groups():
@@ -121,7 +126,7 @@ def _with_gradients(module: nn.Module, mesh: DeviceMesh) -> list[Any]:
     return weights
 
 
-def _expert_ranks(module: nn.Module, mesh: DeviceMesh) -> dict[Tensor, int]:
+def _expert_group_sizes(module: nn.Module, mesh: DeviceMesh) -> dict[Tensor, int]:
     """For each sharded expert parameter, the number of ranks that its experts are spread over."""
     found: dict[Tensor, int] = {}
     reducing = set(_ranks(mesh))
@@ -137,8 +142,11 @@ def _expert_ranks(module: nn.Module, mesh: DeviceMesh) -> dict[Tensor, int]:
     return found
 
 
-def _is_copied_along(weight: Tensor, group: Any) -> bool:
-    """Whether no one has reduced this gradient over ``group``. A DTensor's own mesh has been."""
+def _needs_averaging(weight: Tensor, group: Any) -> bool:
+    """Whether this parameter's gradient still has to be averaged over ``group``.
+
+    A DTensor's gradient has already been reduced over the ranks of its own mesh.
+    """
     ranks = set(dist.get_process_group_ranks(group))
     shared = ranks & set(_ranks(weight.device_mesh)) if isinstance(weight, DTensor) else {None}
     if 1 < len(shared) < len(ranks):

@@ -29,7 +29,7 @@ from moe_ref.parallel.collectives import (
 
 
 class Rows(NamedTuple):
-    """Who the rows of a buffer are."""
+    """Identifies the rows of a buffer, so that ranks can match them."""
 
     ids: Tensor
     """``[N]`` integers that name the rows, the same on every rank, such as positions."""
@@ -50,7 +50,7 @@ def fold_across_ranks(
     """Bring each row's C leaves to the rank that owns the row, and fold them there.
 
     The result is ``[len(owned.ids), D]``, with zeros for padding. In backward each leaf gets its
-    row's gradient, and padding gets zero. Whatever does not fit raises on every rank.
+    row's gradient, and padding gets zero. A bad argument on one rank raises on every rank.
 
     Args:
         leaves: ``[C / P, N, D]``. Rank p of P holds contributors ``p * C / P`` onwards.
@@ -60,7 +60,7 @@ def fold_across_ranks(
         exact: C and the version of the fold.
         transport: ``"variable"`` sends each owner just its rows; ``"all_to_all"`` pads those to
             one length; ``"all_gather"`` sends everything to everyone. All give the same bits.
-            It is ``"variable"`` that matches what :func:`dispatch` calls ``"all_to_all"``.
+            What :func:`dispatch` calls ``"all_to_all"`` is ``"variable"`` here.
         chunk_rows: At most this many of an owner's rows travel at once.
     """
     group = only_group(mesh)
@@ -81,13 +81,15 @@ def fold_across_ranks(
     ids = all_gather(own_ids, max(1, *counts), group).wait().view(len(counts), -1)
     wanted = torch.cat([each[:count] for each, count in zip(ids, counts, strict=True)])
     with raising_together(group):
-        sources = _find(wanted, rows).split(counts)
+        sources = _find_rows(wanted, rows).split(counts)
     route = _Route(sources, owned.valid.nonzero()[:, 0], transport, chunk_rows, group)
     return _FoldAcrossRanks.apply(leaves, route, len(owned.ids), exact.fold)
 
 
 @dataclass(frozen=True)
 class _Route:
+    """Which rows this rank sends to each owner, and where the rows that it owns belong."""
+
     sources: tuple[Tensor, ...]  # for each owner, where its rows are in this rank's leaves
     targets: Tensor  # where this rank's own rows go in its result
     transport: str
@@ -100,19 +102,21 @@ class _Route:
             yield [source[part] for source in self.sources], self.targets[part]
 
 
-def _move(buckets: list[Tensor], transport: str, group: Any) -> Tensor:
+def _send_to_owners(buckets: list[Tensor], transport: str, group: Any) -> Tensor:
     """Give bucket p (``[rows, C / P, D]``) to rank p. Returns ``[P, own rows, C / P, D]``."""
     ranks, sizes = group.size(), [len(bucket) for bucket in buckets]
     own = sizes[group.rank()]
     if transport == "variable":
-        came = all_to_all(torch.cat(buckets), sizes, [own] * ranks, group).wait()
-        return came.view(ranks, own, *came.shape[1:])
+        received = all_to_all(torch.cat(buckets), sizes, [own] * ranks, group).wait()
+        return received.view(ranks, own, *received.shape[1:])
     padded = torch.nn.utils.rnn.pad_sequence(buckets, batch_first=True)
     if transport == "all_gather":
-        came = all_gather(padded, ranks, group).wait().unflatten(0, (ranks, ranks))[:, group.rank()]
+        received = (
+            all_gather(padded, ranks, group).wait().unflatten(0, (ranks, ranks))[:, group.rank()]
+        )
     else:
-        came = all_to_all(padded, [1] * ranks, [1] * ranks, group).wait()
-    return came[:, :own]
+        received = all_to_all(padded, [1] * ranks, [1] * ranks, group).wait()
+    return received[:, :own]
 
 
 class _FoldAcrossRanks(torch.autograd.Function):
@@ -122,8 +126,8 @@ class _FoldAcrossRanks(torch.autograd.Function):
         out = leaves.new_zeros(num_owned, leaves.shape[2])
         for sources, targets in route.chunks():
             buckets = [leaves.transpose(0, 1)[source] for source in sources]
-            came = _move(buckets, route.transport, route.group)
-            out[targets] = fold_leaves(came.transpose(1, 2).flatten(0, 1), fold)
+            received = _send_to_owners(buckets, route.transport, route.group)
+            out[targets] = fold_leaves(received.transpose(1, 2).flatten(0, 1), fold)
         return out
 
     @staticmethod
@@ -132,13 +136,13 @@ class _FoldAcrossRanks(torch.autograd.Function):
         route, grad_rows = ctx.route, grad.new_zeros(ctx.shape[1:])
         for sources, targets in route.chunks():
             longest = max(map(len, sources))
-            came = all_gather(grad[targets], longest, route.group).wait().split(longest)
-            for source, part in zip(sources, came, strict=True):
+            received = all_gather(grad[targets], longest, route.group).wait().split(longest)
+            for source, part in zip(sources, received, strict=True):
                 grad_rows[source] = part[: len(source)]
         return grad_rows.expand(ctx.shape), None, None, None
 
 
-def _find(wanted: Tensor, rows: Rows) -> Tensor:
+def _find_rows(wanted: Tensor, rows: Rows) -> Tensor:
     """The index in ``rows`` of each wanted id."""
     index = rows.valid.nonzero()[:, 0]
     ids, order = rows.ids[index].long().sort()

@@ -19,7 +19,7 @@ from moe_ref.parallel.collectives import (
 
 
 def document_lengths(position_ids: Tensor) -> list[int]:
-    """The lengths of packed documents. One starts wherever the position fails to rise."""
+    """The lengths of packed documents. A document starts wherever the position does not rise."""
     check_tensor("position_ids", position_ids, ("S",), INTEGERS)
     positions = position_ids.long()
     starts = (positions.diff(prepend=positions[:1]) <= 0).nonzero()[:, 0]
@@ -27,19 +27,22 @@ def document_lengths(position_ids: Tensor) -> list[int]:
 
 
 def shard_positions(lengths: Sequence[int], num_ranks: int, order: str = "contiguous") -> Tensor:
-    """Which places of a packed sequence each rank holds: ``[P, N]``, with -1 for padding.
+    """Return the positions of a packed sequence that each rank holds.
+
+    The result is ``[P, N]``, with -1 for padding.
 
     ``"contiguous"`` cuts the whole sequence into P runs. ``"zigzag"``, which evens out causal
     attention in a ring, cuts each document into 2P chunks and gives rank p the chunks p and
-    ``2P - 1 - p``. What is cut is first padded at its end to a length that divides.
+    ``2P - 1 - p``. The sequence, or each document, is first padded at its end so that it
+    divides evenly.
     """
-    lengths = _checked(lengths)
+    lengths = _checked_lengths(lengths)
     check_int("num_ranks", num_ranks, minimum=1)
     check_choice("order", order, ("contiguous", "zigzag"))
     places = torch.arange(sum(lengths))
     if order == "contiguous" or not lengths:
-        return _cut(places, num_ranks)
-    documents = [_cut(document, 2 * num_ranks) for document in places.split(lengths)]
+        return _pad_and_split(places, num_ranks)
+    documents = [_pad_and_split(document, 2 * num_ranks) for document in places.split(lengths)]
     halves = [half[:num_ranks] for chunks in documents for half in (chunks, chunks.flip(0))]
     return torch.cat(halves, dim=1)
 
@@ -57,11 +60,15 @@ def gather_sequence(
         check_tensor("shard", shard, None)
         check_tensor("shard", shard, (positions.shape[1], *shard.shape[1:]))
     kind = (tuple(shard.shape), shard.dtype)
-    settings = {"lengths": _checked(lengths), "order": order, "the shape and dtype of shard": kind}
+    settings = {
+        "lengths": _checked_lengths(lengths),
+        "order": order,
+        "the shape and dtype of shard": kind,
+    }
     check_same(gather_objects(settings, [group]))
     everything = all_gather(shard, len(shard), group).wait()
     positions = positions.flatten()
-    padding = int((positions < 0).sum())  # sorts first
+    padding = int((positions < 0).sum())  # these entries are -1, so they sort first
     return everything[positions.argsort()[padding:].to(shard.device)]
 
 
@@ -80,10 +87,10 @@ def per_sample_k3(
     Args:
         trainer_logprobs: ``[S]``, the samples back to back.
         sampler_logprobs: ``[S]``.
-        lengths: Of the samples. They add up to S.
+        lengths: The lengths of the samples. They add up to S.
         mask: ``[S]``, true for the tokens that count. The others may hold anything.
     """
-    lengths = _checked(lengths)
+    lengths = _checked_lengths(lengths)
     check_tensor("trainer_logprobs", trainer_logprobs, (sum(lengths),), FLOATS)
     shape, device = trainer_logprobs.shape, trainer_logprobs.device
     check_tensor("sampler_logprobs", sampler_logprobs, shape, FLOATS, device)
@@ -98,12 +105,12 @@ def per_sample_k3(
     return torch.stack(means) if means else k3
 
 
-def _cut(places: Tensor, parts: int) -> Tensor:
+def _pad_and_split(places: Tensor, parts: int) -> Tensor:
     size = -(-len(places) // parts)
     return F.pad(places, (0, parts * size - len(places)), value=-1).view(parts, size)
 
 
-def _checked(lengths: Sequence[int]) -> list[int]:
+def _checked_lengths(lengths: Sequence[int]) -> list[int]:
     values = lengths.tolist() if hasattr(lengths, "tolist") else lengths
     if not isinstance(values, list | tuple):
         raise TypeError(f"lengths must be a list of ints, got {lengths!r}")

@@ -17,8 +17,7 @@ from moe_ref.layer import MoELayer
 from moe_ref.layer.exact import ExactExperts
 from moe_ref.layer.experts import Experts, experts_inside
 from moe_ref.parallel.collectives import check_same, expert_mesh, gather_objects
-from moe_ref.parallel.exchange import Dispatch, check_transport, combine, dispatch
-from moe_ref.parallel.send_plan import find_places
+from moe_ref.parallel.exchange import Dispatch, check_transport, combine, dispatch, find_places
 from moe_ref.routing import Routing
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -38,23 +37,25 @@ def shard_experts(
         mesh: Experts are spread along its only dimension, or the one named ``"ep"``, and
             copied along any others.
         transport: ``"all_to_all"`` or ``"all_gather"``; see :func:`dispatch`.
-        capacity: The rows that each rank sends to each rank, for static shapes and a host sync
-            only on the first call. Slots that overflow are false in ``routing.kept``. ``None``
-            drops nothing.
+        capacity: The number of rows that each rank sends to each rank. Shapes are then static,
+            and only the first call makes a host sync. Slots that do not fit are false in
+            ``routing.kept``. ``None`` drops nothing.
     """
     check_type("module", module, nn.Module)
     ep_mesh = expert_mesh(mesh)
     layers = {name: each for name, each in module.named_modules() if isinstance(each, MoELayer)}
 
-    # Compare first. From then on the ranks hold the same facts, so they raise together.
+    # Compare the ranks' settings first. Any later check then fails on all ranks or on none.
     settings = {
         "the list of MoE layers": list(layers),
         "transport": transport,
         "capacity": capacity,
     }
     for name, layer in layers.items():
-        settings |= {f"{key} of {name or 'the layer'}": value for key, value in _describe(layer)}
-    gathered = gather_objects((settings, _sample_routers(layers)), mesh.get_all_groups())
+        settings |= {
+            f"{key} of {name or 'the layer'}": value for key, value in _layer_settings(layer)
+        }
+    gathered = gather_objects((settings, _router_checksums(layers)), mesh.get_all_groups())
     check_same({rank: theirs for rank, (theirs, _) in gathered.items()})
     if not layers:
         raise ValueError(f"module must hold at least one MoELayer, got {type(module).__name__}")
@@ -69,10 +70,10 @@ def shard_experts(
 
     shards: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
     for layer in layers.values():
-        experts = _own_experts(layer)
+        experts = _shardable_experts(layer)
         for name, weight in list(experts.named_parameters()):
             if weight not in shards:
-                shards[weight] = _keep_own_part(weight, ep_mesh)
+                shards[weight] = _local_shard(weight, ep_mesh)
             experts.register_parameter(name, shards[weight])
         if isinstance(experts, ExactExperts):
             experts.sharded = True
@@ -81,9 +82,9 @@ def shard_experts(
     return module
 
 
-class _Travelling(NamedTuple):
+class _SentTokens(NamedTuple):
     dispatched: Dispatch
-    dtype: torch.dtype  # of the tokens; under autocast they travel in a narrower one
+    dtype: torch.dtype  # the tokens' own dtype; under autocast they are sent in 16 bits
 
     def wait(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.dispatched.wait()
@@ -100,7 +101,7 @@ class ExpertParallel:
     capacity: int | None
     fold: str | None  # in exact mode
 
-    def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> _Travelling:
+    def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> _SentTokens:
         dispatched = dispatch(
             x.to(compute_dtype(x)),
             expert_ids,
@@ -111,9 +112,9 @@ class ExpertParallel:
             capacity=self.capacity,
             validate=False,
         )
-        return _Travelling(dispatched, x.dtype)
+        return _SentTokens(dispatched, x.dtype)
 
-    def combine(self, results: Tensor, sent: _Travelling) -> Tensor:
+    def combine(self, results: Tensor, sent: _SentTokens) -> Tensor:
         return combine(results, sent.dispatched, fold=self.fold).to(sent.dtype)
 
     def admit(self, routing: Routing) -> Routing:
@@ -139,7 +140,7 @@ class ExpertParallel:
         return f"({self.ep_mesh.size()} ranks, {self.transport}{capacity})"
 
 
-def _keep_own_part(weight: Tensor, ep_mesh: DeviceMesh) -> nn.Parameter:
+def _local_shard(weight: Tensor, ep_mesh: DeviceMesh) -> nn.Parameter:
     # A copy, so that the other ranks' experts can be freed.
     own = weight.detach().chunk(ep_mesh.size())[ep_mesh.get_local_rank()]
     own = own.clone(memory_format=torch.contiguous_format)
@@ -147,19 +148,19 @@ def _keep_own_part(weight: Tensor, ep_mesh: DeviceMesh) -> nn.Parameter:
     return nn.Parameter(shard, requires_grad=weight.requires_grad)
 
 
-def _describe(layer: MoELayer) -> list[tuple[str, Any]]:
+def _layer_settings(layer: MoELayer) -> list[tuple[str, Any]]:
     facts: dict[str, Any] = {
         "exact": layer.exact,
         "dtype": [weight.dtype for weight in layer.parameters()],
         "requires_grad": [weight.requires_grad for weight in layer.parameters()],
         "sharding": [type(weight).__name__ for weight in layer.experts.parameters()],
     }
-    if layer.exact is not None:  # each backend has bits of its own
+    if layer.exact is not None:  # backends round differently, so the ranks must use the same one
         facts["backend"] = getattr(experts_inside(layer.experts), "backend", None)
     return list((asdict(layer.config) | facts).items())
 
 
-def _sample_routers(layers: dict[str, MoELayer]) -> str:
+def _router_checksums(layers: dict[str, MoELayer]) -> str:
     """Checksums of the start of each router's weights, and of the whole of a hash table."""
     sums = []
     for layer in layers.values():
@@ -170,8 +171,11 @@ def _sample_routers(layers: dict[str, MoELayer]) -> str:
     return repr(sums)
 
 
-def _own_experts(layer: MoELayer) -> Experts:
-    """Only these have weights whose first axis is known to be the expert."""
+def _shardable_experts(layer: MoELayer) -> Experts:
+    """Return the layer's built-in experts, and raise if they were replaced or wrapped.
+
+    The first axis of any other parameter, such as an adapter's, might not index the experts.
+    """
     experts = experts_inside(layer.experts)
     own = set() if experts is None else set(experts.parameters(recurse=False))
     others = [name for name, weight in layer.experts.named_parameters() if weight not in own]
@@ -186,7 +190,7 @@ def _own_experts(layer: MoELayer) -> Experts:
 def _check_layer(layer: MoELayer, num_ranks: int, transport: str, capacity: int | None) -> None:
     config, exact = layer.config, layer.exact
     check_transport(config.num_experts, num_ranks, transport, capacity)
-    if any(isinstance(weight, DTensor) for weight in _own_experts(layer).parameters()):
+    if any(isinstance(weight, DTensor) for weight in _shardable_experts(layer).parameters()):
         raise ValueError(
             "module must have unsharded experts: call shard_experts once, and before "
             "fully_shard; got experts that are DTensors already"

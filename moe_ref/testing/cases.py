@@ -24,15 +24,15 @@ class Case:
     bias: bool = False
     interleaved: bool = False
     layout: str = "contiguous"  # or "transposed" weights, or "strided" everything
-    poison: bool = False  # NaN in everything that no slot uses
+    poison: bool = False  # put NaN in every input that no slot reads
 
     def build(self, dtype: torch.dtype, device: torch.device | str) -> dict[str, Any]:
         """The arguments of ``apply_experts``, by name. Options at their default are left out."""
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int, scale: float) -> Tensor:
-            # On a coarse grid the first projection is exact in bf16, so rounding cannot put
-            # a value on the other side of a clamp or of ReLU's corner.
+            # With so few distinct values, the first projection is exact in bf16. So rounding
+            # cannot move a value to the other side of a clamp's limit, or of ReLU's corner.
             return (torch.randint(-2, 3, shape, generator=generator) * scale).to(dtype)
 
         experts, hidden, size = self.num_experts, self.hidden_size, self.expert_size
@@ -78,14 +78,14 @@ def _poison(tensors: dict[str, Tensor], num_experts: int) -> None:
 def _lay_out(tensor: Tensor, layout: str) -> Tensor:
     if layout == "transposed" and tensor.ndim == 3:
         return tensor.mT.contiguous().mT
-    if layout == "strided":  # every second element, off any 16-byte boundary, among junk
+    if layout == "strided":  # every second element of a buffer of junk, and misaligned
         junk = torch.nan if tensor.is_floating_point() else -7
         buffer = tensor.new_full((*tensor.shape[:-1], 2 * tensor.shape[-1] + 1), junk)
         return buffer[..., 1::2].copy_(tensor)
     return tensor.contiguous()
 
 
-# The limits lie between grid points: exactly on a limit, either slope would be right.
+# No projection can equal these limits. Exactly on a limit, two gradients would both be right.
 _CLAMPED = Activation("swiglu", limit=1.53)
 _GPT_OSS = Activation("swiglu", limit=1.53, alpha=1.702, up_offset=1.0)
 _ODD_GROUPS = ((0,),) + ((2,),) * 17 + ((3,),) * 129

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from moe_ref import Activation, apply_experts
 from moe_ref.backends import choose_backend
-from moe_ref.testing import check_backend, oracle_experts, relative_error
+from moe_ref.testing import check_backend, compare, oracle_experts, relative_error
 from moe_ref.testing.cases import CASES, Case
-from moe_ref.testing.check import compare
 
 PARAMETERS = ("x", "weights", "gate_up_proj", "down_proj", "gate_up_bias", "down_bias")
 

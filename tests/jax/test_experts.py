@@ -11,7 +11,7 @@ import torch
 
 import moe_ref.jax as mj
 from moe_ref import Activation, activations, permutation
-from moe_ref.jax.backends import choose_tile
+from moe_ref.jax.grouped import choose_tile
 from moe_ref.testing import oracle_experts
 from tests.jax.helpers import assert_close, normal, quick
 

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import moe_ref.jax as mj
 from moe_ref import BalanceConfig, MoEConfig
-from moe_ref.jax import backends, hopper
+from moe_ref.jax import grouped, hopper
 from tests.jax.helpers import layer_of, normal, run_torch, twins, with_gradients
 
 needs_0_11 = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs JAX 0.11")
@@ -21,7 +21,7 @@ AWKWARD = MoEConfig(72, 200, 5, 3, "geglu", linear_bias=True)
 
 @pytest.fixture
 def on_hopper():
-    if jax.__version_info__ < (0, 11) or not backends._has_hopper():
+    if jax.__version_info__ < (0, 11) or not grouped._has_hopper():
         pytest.skip("needs JAX 0.11 and a Hopper GPU")
 
 
@@ -31,27 +31,27 @@ def relative_error(actual, expected):
 
 
 def test_the_kernel_says_why_it_cannot_run(monkeypatch):
-    monkeypatch.setattr(backends, "_has_hopper", lambda: False)
-    assert backends.choose_backend("auto", jnp.bfloat16) == "portable"
+    monkeypatch.setattr(grouped, "_has_hopper", lambda: False)
+    assert grouped.choose_backend("auto", jnp.bfloat16) == "portable"
     with pytest.raises(ValueError, match=r"needs a GPU of compute capability 9\.0"):
-        backends.choose_backend("pallas", jnp.bfloat16)
-    monkeypatch.setattr(backends, "_has_hopper", lambda: True)
+        grouped.choose_backend("pallas", jnp.bfloat16)
+    monkeypatch.setattr(grouped, "_has_hopper", lambda: True)
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     with pytest.raises(ValueError, match=r"needs JAX 0\.11 or newer"):
-        backends.choose_backend("pallas", jnp.bfloat16)
+        grouped.choose_backend("pallas", jnp.bfloat16)
     with pytest.warns(UserWarning, match=r"slow portable loop.* Python 3\.12"):
         x = jax.ShapeDtypeStruct((3, 256), jnp.bfloat16)
         jax.eval_shape(lambda x: mj.moe(mj.init(jax.random.key(0), CONFIG), x, CONFIG), x)
     with warnings.catch_warnings(action="error"):
-        assert backends.choose_backend("portable", jnp.bfloat16) == "portable"
-        assert backends.choose_backend("auto", jnp.float32) == "portable"
+        assert grouped.choose_backend("portable", jnp.bfloat16) == "portable"
+        assert grouped.choose_backend("auto", jnp.float32) == "portable"
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 0))
-    assert backends.choose_backend("auto", jnp.bfloat16) == "pallas"
-    assert backends.choose_backend("portable", jnp.bfloat16) == "portable"
+    assert grouped.choose_backend("auto", jnp.bfloat16) == "pallas"
+    assert grouped.choose_backend("portable", jnp.bfloat16) == "portable"
 
 
 def test_forward_and_backward_lower_to_six_kernels(monkeypatch):
-    monkeypatch.setattr(backends, "_why_not_pallas", lambda dtype, tile: None)
+    monkeypatch.setattr(grouped, "_why_not_pallas", lambda dtype, tile: None)
     x = normal(37, 256).astype(jnp.bfloat16)
     traced = jax.jit(with_gradients(layer_of(CONFIG, backend="pallas"))).trace(
         twins(CONFIG)[1], x, x

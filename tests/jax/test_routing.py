@@ -8,7 +8,7 @@ import torch
 
 import moe_ref.jax as mj
 from moe_ref import MoEConfig, RouterConfig, routing
-from moe_ref.jax.capacity import expert_capacity
+from moe_ref.jax.routing import expert_capacity
 from tests.jax.helpers import assert_close, normal, quick, twins
 
 route = quick(mj.route, static_argnums=(1, 2))

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from moe_ref import RouterConfig, apply_experts, bypass_routing
+from moe_ref.testing import compare
 from moe_ref.testing.cases import CASES, Case
-from moe_ref.testing.check import compare
 from tests.layer.harness import E, make_layer, tokens_for
 
 GUARD, MARK = 4096, 77

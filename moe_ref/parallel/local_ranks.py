@@ -1,4 +1,4 @@
-"""Real ranks on one machine, for tests and notebooks. Real jobs use ``torchrun``."""
+"""Start several ranks on one machine, for tests and notebooks. Training jobs use ``torchrun``."""
 
 import multiprocessing
 import multiprocessing.connection
@@ -68,13 +68,13 @@ def run_ranks(
         settings = (world_size, backend, timeout, Path(folder, "store").as_uri(), dict(os.environ))
         try:
             for rank in range(world_size):
-                ours, theirs = context.Pipe()
-                process = context.Process(target=_run_rank, args=(job, theirs, rank, *settings))
+                own_end, rank_end = context.Pipe()
+                process = context.Process(target=_run_rank, args=(job, rank_end, rank, *settings))
                 with _main_hidden():
                     process.start()
-                theirs.close()
+                rank_end.close()
                 processes.append(process)
-                pipes.append(ours)
+                pipes.append(own_end)
             return _collect(pipes, processes)
         finally:
             for process in processes:
@@ -115,7 +115,9 @@ def _run_rank(
     watcher = threading.Thread(target=_exit_with_caller, args=(pipe,), daemon=True)
     watcher.start()
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.clear()  # it is that of the first launch, which started the process to fork from
+    # This process inherited the environment of the first run_ranks call, which started the fork
+    # server. Replace it by the caller's current environment.
+    os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     try:
@@ -135,7 +137,8 @@ def _run_rank(
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send_bytes(message)
-    # Stay until ended. Leaving would break the others' connections, and bury the real error.
+    # Wait to be killed. Exiting would break the other ranks' connections, and their errors would
+    # hide the one that came first.
     watcher.join()
 
 
