@@ -20,6 +20,8 @@ project = "moe_ref"
 author = "The moe_ref authors"
 copyright = f"2026, {author}"
 release = moe_ref.__version__
+# The web address of the project's repository. If it is set, the pages and the downloads link to it.
+repository_address = os.environ.get("REPOSITORY_ADDRESS", "")
 
 extensions = [
     "myst_nb",

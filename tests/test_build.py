@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import nbformat
 import pytest
-from distribution import install_text, repository_address
+from distribution import install_text
 
 ROOT = Path(__file__).parents[1]
 CONF = f"""
@@ -106,25 +106,8 @@ def test_a_download_leaves_the_working_folder_to_the_reader(builds, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["mine.pt"]
 
 
-@pytest.mark.parametrize(
-    ("remote", "address"),
-    [
-        ("https://example.org/team/moe_ref.git", "https://example.org/team/moe_ref"),
-        ("https://name:secret@example.org/team/moe_ref/", "https://example.org/team/moe_ref"),
-        ("git@example.org:team/moe_ref.git", "https://example.org/team/moe_ref"),
-        ("ssh://git@example.org/team/moe_ref", "https://example.org/team/moe_ref"),
-        ("ssh://git@example.org:2222/team/moe_ref", None),  # its web address is anyone's guess
-        ("git@alias:team/moe_ref", None),
-        ("/home/name/moe_ref", None),
-        ("file:///home/name/moe_ref", None),
-        (None, None),
-    ],
-)
-def test_the_site_names_the_repository_only_if_it_knows_it(remote, address, tmp_path):
-    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
-    if remote:
-        subprocess.run(["git", "remote", "add", "origin", remote], cwd=tmp_path, check=True)
-    assert repository_address(tmp_path) == address
+@pytest.mark.parametrize("address", ["https://example.org/team/moe_ref", ""])
+def test_the_site_names_the_repository_only_if_it_is_set(address):
     config = SimpleNamespace(project="moe_ref", release="1.0", repository_address=address)
     text = install_text(config, "moe/quickstart")
     assert f"<{address}>" in text if address else "clone" not in text

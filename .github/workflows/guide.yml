@@ -14,11 +14,13 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0 # make test-released reads an earlier commit
+          fetch-depth: 0 # make test-released reads earlier commits
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - run: .ci/run
+        env:
+          REPOSITORY_ADDRESS: ${{ github.server_url }}/${{ github.repository }}
       - uses: actions/upload-pages-artifact@v3
         with:
           path: _build/html

@@ -24,20 +24,6 @@ def wheel_name(config: Config) -> str:
     return f"{config.project}-{config.release}-py3-none-any.whl"
 
 
-def repository_address(root: Path = ROOT) -> str | None:
-    """The web address of the remote `origin`, without credentials. A local path is none."""
-    if not ((root / ".git").exists() and shutil.which("git")):
-        return None
-    command = ["git", "config", "--get", "remote.origin.url"]
-    remote = subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip()
-    forms = (
-        r"https://(?:[^/]*@)?([\w.-]+\.\w+(?::\d+)?)/([\w./~-]+?)(?:\.git)?/?",
-        r"(?:ssh://)?git@([\w.-]+\.\w+)[:/](?!\d+/)([\w./~-]+?)(?:\.git)?/?",
-    )
-    found = next(filter(None, (re.fullmatch(form, remote) for form in forms)), None)
-    return f"https://{found[1]}/{found[2]}" if found else None
-
-
 def install_text(config: Config, page: str) -> str:
     folder, wheel = "../" * page.count("/") + FOLDER, wheel_name(config)
     source = f"{config.project}-{config.release}"
@@ -103,7 +89,7 @@ def _link_repository(app: Sphinx, config: Config) -> None:
 
 
 def setup(app: Sphinx) -> dict[str, bool]:
-    app.add_config_value("repository_address", repository_address() or "", "env")
+    app.add_config_value("repository_address", "", "env")
     app.add_config_value("build_distribution", True, "")
     app.add_directive("install", Install)
     app.connect("config-inited", _link_repository)

@@ -1,6 +1,8 @@
 """Collects the text that `search.js` ranks: each section, glossary term and documented object.
 
-Sphinx's own search wants every word of a query on one page, so a pasted error finds nothing.
+Sphinx's own search needs every word of a query on one page, so a pasted error or a symptom in the
+reader's own words often finds nothing. Its scorer hook cannot help, because it only reorders the
+pages that were found.
 """
 
 import ast

@@ -3,6 +3,10 @@
 The package is rewritten as it is imported: ``raise error`` becomes ``raise note(name, error)``.
 Nothing is traced, so code that does not raise runs as fast as ever. Python imports a module of
 this name at start-up, so with this folder on ``PYTHONPATH`` it reaches subprocesses and ranks too.
+
+coverage.py would need less code, but before Python 3.12 it has to trace every line of every
+library, which slows these tests by 15 to 60%. It also writes its data when a process exits, and
+``run_ranks`` kills its ranks.
 """
 
 import ast
