@@ -45,8 +45,8 @@ def ours(projections, backend="auto"):
 
 
 def differences(calls, limits):
-    """Each call's largest difference from "bf16". Each runs until its launches are taped."""
-    for _ in range(3):
+    """Each call's largest difference from "bf16". A second call takes its launch plans."""
+    for _ in range(2):
         expected = calls["bf16"]()
         found = {
             name: max(map(relative_error, call(), expected))

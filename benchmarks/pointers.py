@@ -1,7 +1,7 @@
-"""The path of cards without a copy engine, forced on this one, against the path that it has.
+"""The path of GPUs without TMA, forced on this one, against the path that it has.
 
-It is a stand-in: the loads and stores are those of an A100 or a consumer card, while the tensor
-cores and the tiles are this card's own.
+It is a stand-in: the loads and stores are those of an A100 or a consumer GPU, while the tensor
+cores and the tiles are this GPU's own.
 """
 
 from functools import partial
@@ -12,11 +12,12 @@ from benchmarks.experts import OUR_ERROR_LIMIT, ours
 from benchmarks.measure import forward, forward_backward, race
 from benchmarks.shapes import MAIN, make_inputs
 from benchmarks.turns import in_turns
-from moe_ref.kernels import hardware, tiling
+from moe_ref.kernels import tiling
 
 
 def _by_pointers(call):
-    with mock.patch.object(tiling, "card", lambda d: hardware.card(d)._replace(copy_engine=False)):
+    gpu_of = tiling.gpu_of
+    with mock.patch.object(tiling, "gpu_of", lambda d: gpu_of(d)._replace(has_tma=False)):
         return call()
 
 

@@ -41,6 +41,8 @@ EVERYDAY = [
     for shape in (GRANITE, OLMOE, QWEN3)
     for tokens in (128, 512, 2048, 8192)
 ]
+# Every step has a new length, and these are the means.
+VARYING = [shape._replace(tokens=512) for shape in (GRANITE, OLMOE, QWEN3)]
 
 
 def make_inputs(shape, device="cuda", dtype=torch.bfloat16):

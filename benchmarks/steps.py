@@ -19,7 +19,8 @@ from examples.triton.swiglu import swiglu_matmul
 from examples.triton.tiled import tiled_matmul
 from examples.triton.tiles import cut_into_tiles
 from moe_ref import Activation
-from moe_ref.kernels.layout import SPARE_ROWS, make_layout
+from moe_ref.kernels.blocks import NO_ADAPTER
+from moe_ref.kernels.layout import SPARE_ROWS, sort_slots
 from moe_ref.kernels.sorted_copy import sorted_rows
 from moe_ref.kernels.tiling import Target
 from moe_ref.kernels.up import up_projection
@@ -39,7 +40,8 @@ def contestants(x, expert_ids, weight):
     tokens = slots.argsort(stable=True) // expert_ids.shape[1]
     counts = slots.bincount(minlength=len(weight))
     sizes, ends = counts.tolist(), counts.cumsum(0, dtype=torch.int32)
-    tiles, layout = cut_into_tiles(counts), make_layout(expert_ids, len(weight))
+    tiles, target = cut_into_tiles(counts), Target.of(x, expert_ids.dtype)
+    layout = sort_slots(expert_ids, len(weight), target)
 
     def one_by_one(matmul):
         h = x.new_empty(len(tokens), weight.shape[1])
@@ -48,9 +50,9 @@ def contestants(x, expert_ids, weight):
         return swiglu(h)
 
     def package():
-        rows = sorted_rows(x, layout.token_of_row, layout, weight.shape[1])
-        options = {"adapter": None, "bias": None, "h_out": None, "interleaved": False}
-        a = up_projection(rows, weight, layout, Target.of(x), activation=Activation(), **options)
+        rows = sorted_rows(x, layout.memory, layout, target, weight.shape[1])
+        options = {"adapter": NO_ADAPTER, "bias": None, "h_out": None, "interleaved": False}
+        a = up_projection(rows, weight, layout, target, activation=Activation(), **options)
         return a[SPARE_ROWS : SPARE_ROWS + len(tokens)]
 
     return {

@@ -24,6 +24,8 @@ def as_result(y: Tensor, shape: torch.Size) -> Tensor:
 
     FSDP hangs its backward hook on a module's output, and ``+=`` on a view would lose it.
     """
+    if not torch.is_grad_enabled():  # These two public calls take less time than the private one.
+        return y.view(shape).detach()
     return torch.ops.aten._unsafe_view.default(y, shape)
 
 
@@ -217,14 +219,22 @@ def copy_forward_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None
     vars(target).update({name: getattr(source, name) for name in hooks})
 
 
-def run_compiled(compiled: Any, grid: tuple[int, ...]) -> Callable[..., None]:
-    """``compiled[grid]`` for a Triton kernel, less the profiler's hooks, which take a third."""
+def direct_launcher(compiled: Any, constants: list[Any]) -> Callable[..., None]:
+    """Return ``launch(grid, *arguments)`` for a compiled Triton kernel on the current device.
+
+    Unlike ``compiled[grid]``, it skips the hooks of Triton's profiler, which take a third of the
+    time. It keeps ``compiled`` alive, because Triton 3.8 unloads a kernel when it is dropped.
+    """
     import triton
 
-    driver, grid = triton.runtime.driver.active, (*grid, 1, 1)[:3]
-    run, device, stream = compiled.run, driver.get_current_device(), driver.get_current_stream
-    kernel = (compiled.function, compiled.packed_metadata, None, None, None)
-    return lambda *arguments: run(*grid, stream(device), *kernel, *arguments)
+    driver = triton.runtime.driver.active
+    device, current_stream = driver.get_current_device(), driver.get_current_stream
+    run, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+    def launch(grid: tuple[int, int, int], *arguments: Any, _alive: Any = compiled) -> None:
+        run(*grid, current_stream(device), *handles, *arguments, *constants)
+
+    return launch
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

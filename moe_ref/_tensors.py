@@ -1,7 +1,8 @@
 """Checks and dtype rules that every PyTorch stage shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from moe_ref._checks import check_shape
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def check_tensor(
@@ -24,7 +27,7 @@ def check_tensor(
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
     if dtypes is not None and value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {_either(dtypes)}, got {value.dtype}")
-    if shape is not None:
+    if shape is not None and value.shape != shape:
         check_shape(name, value.shape, shape)
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on {device} with the other inputs, got {value.device}")
@@ -37,6 +40,11 @@ def _either(dtypes: Sequence[torch.dtype]) -> str:
 def is_traced(tensor: Tensor) -> bool:
     """Whether the tensor has a shape and no values."""
     return torch.compiler.is_compiling() or tensor.is_meta
+
+
+def keep_eager(function: _Function) -> _Function:
+    """Keep ``torch.compile`` out of ``function``, where it would change bits or skip a hook."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def values_are_readable(tensor: Tensor) -> bool:
@@ -72,6 +80,11 @@ def empty_if_out_of_range(expert_ids: Tensor, num_experts: int) -> Tensor:
     """Return int64 ids in which everything that is not an expert is the empty id E."""
     expert_ids = expert_ids.long()
     return expert_ids.clamp(max=num_experts).masked_fill(expert_ids < 0, num_experts)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """``tensor.to(dtype)``, which takes microseconds even when it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def at_least_fp32(tensor: Tensor) -> Tensor:

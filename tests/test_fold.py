@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moe_ref.fold
-from moe_ref.backends.exact import fold_leaves
+from moe_ref.backends.exact_stages import fold_leaves
 from moe_ref.fold import canonical_moe_fold_fp64_v3, canonical_moe_fold_v1
 
 BF16 = torch.bfloat16

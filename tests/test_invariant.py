@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_ref.backends.exact import exact_linear
+from moe_ref.backends.exact_stages import exact_linear
 from moe_ref.invariant import in_tiles, invariant_linear, order_free_matmul
 from moe_ref.testing import relative_error
 

@@ -21,7 +21,7 @@ from moe_ref._compat import (
     store_offloaded_weight,
     tensors_in,
 )
-from moe_ref.layer.transport import as_written
+from moe_ref._tensors import keep_eager
 
 
 def unwrapped(module: nn.Module) -> Any:
@@ -85,7 +85,7 @@ def eager_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
     """Make ``hook`` run eagerly even if the model around it is compiled."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        return as_written(hook)(*args, **kwargs)
+        return keep_eager(hook)(*args, **kwargs)
 
     return run
 

@@ -10,25 +10,25 @@ import torch
 from torch import Tensor
 
 from moe_ref._tensors import at_least_fp32
-from moe_ref.backends.experts import run_experts
+from moe_ref.backends.table import ExpertBlock
 from moe_ref.weights import ExpertWeights
 
 
 def run_filled_slots(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, backend: str
+    run: ExpertBlock, x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights
 ) -> Tensor:
-    """``run_experts``, on N filled slots."""
+    """Call the backend ``run`` on the N filled slots alone, if they are at most half of all."""
     filled_TK = (expert_ids >= 0) & (expert_ids < experts.num_experts)
     token_N, slot_N = filled_TK.nonzero(as_tuple=True)
     if not 0 < 2 * len(token_N) <= filled_TK.numel():
-        return run_experts(x, expert_ids, weights, experts, backend)
+        return run(x, expert_ids, weights, experts)
     runs = (token_N, filled_TK.sum(dim=1))
     ids_N1, weights_N1 = expert_ids[token_N, slot_N, None], weights[token_N, slot_N, None]
-    rows_ND = run_experts(_Repeat.apply(x, *runs), ids_N1, weights_N1, experts, backend)
+    rows_ND = run(_Repeat.apply(x, *runs), ids_N1, weights_N1, experts)
     return _AddUp.apply(rows_ND, *runs)
 
 
-# Each of these is the other's backward. Autograd's own would scatter-add, in no fixed order.
+# Each of these two is the other's backward pass. Autograd would scatter-add, in no fixed order.
 class _Repeat(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x_TD: Tensor, token_N: Tensor, count_T: Tensor) -> Tensor:

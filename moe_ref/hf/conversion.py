@@ -28,7 +28,7 @@ from moe_ref._models.hooks import first_present, named_arguments, unwrapped
 from moe_ref._models.layers import ConvertedBlock
 from moe_ref._models.search import is_transformers_model
 from moe_ref._models.transformers_block import is_interface_experts, is_sharded, router_outputs
-from moe_ref.backends.choice import BACKENDS
+from moe_ref.backends.table import BACKENDS
 from moe_ref.config import MoEConfig
 from moe_ref.hf.activation_probe import recognise_activation
 from moe_ref.hf.balancing import has_losses

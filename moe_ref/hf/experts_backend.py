@@ -30,8 +30,8 @@ from moe_ref._models.transformers_block import (
     is_sharded,
 )
 from moe_ref._tensors import FLOATS, at_least_fp32, autocast_dtype
-from moe_ref.backends.choice import BACKENDS
-from moe_ref.backends.experts import run_experts
+from moe_ref.backends.expert_block import run_experts
+from moe_ref.backends.table import BACKENDS
 from moe_ref.config import Activation
 from moe_ref.hf.activation_probe import ACTIVATION_SETTINGS, recognise_activation
 from moe_ref.weights import ExpertWeights

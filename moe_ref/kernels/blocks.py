@@ -1,18 +1,17 @@
-"""What the matmul kernels share: which tile comes next, and the loop that computes it."""
+"""What the matmul kernels share: the order of tiles, the loop that computes one, and the plan."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_ref.kernels.hardware import power_of_two
+from moe_ref.kernels.launch import Descriptor, LaunchPlan
+from moe_ref.kernels.layout import Tables
 from moe_ref.kernels.numerics import dot
 from moe_ref.kernels.rows import load_rows
-from moe_ref.kernels.tiling import Target, Tiles
+from moe_ref.kernels.tiling import Target, Tiles, ceil_div, power_of_two
 
 
 @dataclass(frozen=True)
@@ -101,43 +100,80 @@ def is_transposed(weight: Tensor) -> bool:
     return weight.stride(-1) != 1 and weight.stride(-2) == 1
 
 
-@functools.cache
-def _form(shape: Any, strides: Any, halves: int, step: int, precision: str) -> Form:
-    return Form(shape[1] // halves, shape[2], halves, *strides, step, precision)  # type: ignore[call-arg]
+class Adapter(NamedTuple):
+    """LoRA as a few more terms of the sum: ``[x, x A^T] @ [W, B]^T``. Both are None without it."""
+
+    rows: Tensor | None  # x A^T, [R, r]
+    weight: Tensor | None  # B, [E, N, r]
 
 
-def describe_weight(
-    weight: Tensor, target: Target, tiles: Tiles, halves: int = 1
-) -> tuple[Tensor | TensorDescriptor, Form]:
-    """The ``weight`` and ``FORM`` of ``multiply``. A descriptor lets the copy engine load it."""
-    form = _form(weight.shape, weight.stride(), halves, tiles.k, target.precision)
-    if not target.card.copy_engine:
-        return weight, form
-    # Each axis as (size, stride, block), in the order in which they lie in memory.
-    expert = (weight.shape[0], form.expert_stride, 1)
-    half = (halves, form.width * form.width_stride, halves)
-    width = (form.width, form.width_stride, tiles.n // halves)
+NO_ADAPTER = Adapter(None, None)
+
+# A weight's shape and strides, which are all that a plan needs to know of it.
+Geometry = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def geometry(weight: Tensor | None, transposed: bool = False) -> Any:
+    """With ``transposed``, the geometry of ``weight.mT``, without the cost of making that view."""
+    if weight is None:
+        return None
+    if not transposed:
+        return weight.shape, weight.stride()
+    (experts, height, width), (expert_stride, outer, inner) = weight.shape, weight.stride()
+    return (experts, width, height), (expert_stride, inner, outer)
+
+
+def _form(weight: Geometry, halves: int, step: int, precision: str) -> Form:
+    (_, width, depth), (expert_stride, width_stride, depth_stride) = weight
+    strides = (expert_stride, width_stride, depth_stride)
+    return Form(width // halves, depth, halves, *strides, step, precision)
+
+
+def adapter_form(weight: Geometry | None, target: Target, halves: int = 1) -> Form | None:
+    """The ``FORM`` of an adapter's B, for a second, short ``multiply`` that goes by pointers."""
+    if weight is None:
+        return None
+    (_, _, rank), _ = weight
+    return _form(weight, halves, min(32, max(16, power_of_two(rank))), target.precision)
+
+
+class MatmulPlan(LaunchPlan):
+    """The plan of a kernel that multiplies tiles of sorted rows by their experts' weights."""
+
+    def __init__(
+        self,
+        kernel: Any,
+        target: Target,
+        tiles: Tiles,
+        weight: Geometry,
+        halves: int = 1,
+        **constants: Any,
+    ) -> None:
+        form = _form(weight, halves, tiles.k, target.precision)
+        super().__init__(kernel, FORM=form, **tiles.options(), **constants)
+        (num_experts, width, _), _ = weight
+        self.tiles, self.width, self.column_tiles = tiles, width, ceil_div(width, tiles.n)
+        self.most_programs = tiles.programs * target.gpu.sms
+        self.weight_blocks = _blocks(num_experts, form, tiles) if target.gpu.has_tma else None
+
+    def grid(self, layout: Tables) -> tuple[int, int, int]:
+        """The kernel is persistent, so it has no more programs than fit on the GPU at once."""
+        return (min(layout.most_tiles * self.column_tiles, self.most_programs), 1, 1)
+
+    def describe_weight(self, weight: Tensor) -> Tensor | Descriptor:
+        """Return the ``weight`` argument of ``multiply``."""
+        return weight if self.weight_blocks is None else Descriptor(weight, *self.weight_blocks)
+
+
+def _blocks(num_experts: int, form: Form, tiles: Tiles) -> list[list[int]]:
+    """The shape, the strides and the block of a weight's descriptor."""
+    # Each axis is (size, stride, block). They are listed in the order in which they lie in memory.
+    expert = (num_experts, form.expert_stride, 1)
+    half = (form.halves, form.width * form.width_stride, form.halves)
+    width = (form.width, form.width_stride, tiles.n // form.halves)
     depth = (form.depth, form.depth_stride, tiles.k)
     if form.depth_stride == 1:
         axes = [expert, half, width, depth]
     else:
-        axes = [expert, depth, width] if halves == 1 else [expert, depth, half, width]
-    return TensorDescriptor(weight, *map(list, zip(*axes, strict=True))), form
-
-
-class Adapter(NamedTuple):
-    """LoRA as a few more terms of the sum: ``[x, x A^T] @ [W, B]^T``."""
-
-    rows: Tensor  # x A^T, [R, r]
-    weight: Tensor  # B, [E, N, r]
-
-
-def describe_adapter(
-    adapter: Adapter | None, target: Target, halves: int = 1
-) -> tuple[Tensor | None, Tensor | None, Form | None]:
-    """The ``rows``, ``weight`` and ``FORM`` of a second, short ``multiply``, by pointers."""
-    if adapter is None:
-        return None, None, None
-    rows, weight = adapter
-    step = min(32, max(16, power_of_two(weight.shape[2])))
-    return rows, weight, _form(weight.shape, weight.stride(), halves, step, target.precision)
+        axes = [expert, depth, width] if form.halves == 1 else [expert, depth, half, width]
+    return [list(each) for each in zip(*axes, strict=True)]

@@ -3,20 +3,23 @@
 A token gathers; rows do not scatter. So there are no atomics, and the sum has one order.
 """
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_ref.kernels.hardware import ceil_div, power_of_two
-from moe_ref.kernels.launch import launch
+from moe_ref.kernels.launch import LaunchPlan
+from moe_ref.kernels.layout import Layout, Tables
 from moe_ref.kernels.numerics import round_to
+from moe_ref.kernels.tiling import Target, ceil_div, power_of_two
 
 
 @triton.jit
 def combine_kernel(
     rows_ptr: tl.tensor,  # [R, D]
     ids_ptr: tl.tensor,  # [T, K]
-    row_of_slot_ptr: tl.tensor | None,  # [T, K]; None if the rows are in slot order
+    layout: Layout | None,  # None if the rows are in slot order
     weights_ptr: tl.tensor | None,  # [T, K]; None for a plain sum
     out_ptr: tl.tensor,  # [C, T, D]
     D: tl.constexpr,
@@ -35,7 +38,7 @@ def combine_kernel(
         slot = token * K + k
         expert = tl.load(ids_ptr + slot).to(tl.int64)
         counts = (first <= expert) & (expert < first + EXPERTS_EACH)
-        row = slot if row_of_slot_ptr is None else tl.load(row_of_slot_ptr + slot).to(tl.int64)
+        row = slot if layout is None else tl.load(layout.row_of_slot + slot).to(tl.int64)
         mask = columns < tl.where(counts, D, 0)
         term = tl.load(rows_ptr + row * D + columns, mask=mask, other=0.0).to(tl.float32)
         if weights_ptr is not None:
@@ -46,32 +49,33 @@ def combine_kernel(
     tl.store(out_ptr + columns, round_to(total, out_ptr.dtype.element_ty), mask=columns < D)
 
 
+@functools.cache
+def _plan(
+    target: Target, hidden_size: int, top_k: int, experts_each: int, is_sorted: bool, weighs: bool
+) -> LaunchPlan:
+    block = min(512, power_of_two(hidden_size))
+    return LaunchPlan(
+        combine_kernel, D=hidden_size, K=top_k, EXPERTS_EACH=experts_each, BLOCK=block, num_warps=1
+    )
+
+
 def combine(
     rows: Tensor,
     expert_ids: Tensor,
-    row_of_slot: Tensor | None,
     weights: Tensor | None,
+    layout: Tables | None,
+    target: Target,
     num_experts: int,
     contributors: int = 0,
 ) -> Tensor:
     """Return ``[T, D]``; with ``contributors``, one sum for each of C slices of the experts."""
-    (num_tokens, top_k), hidden_size = expert_ids.shape, rows.shape[1]
-    shape = (num_tokens, hidden_size)
-    out = rows.new_empty((contributors, *shape) if contributors else shape)
-    contributors = contributors or 1
-    block = min(512, power_of_two(hidden_size))
-    launch(
-        combine_kernel,
-        (num_tokens * ceil_div(hidden_size, block), contributors),
-        rows,
-        expert_ids,
-        row_of_slot,
-        weights,
-        out,
-        D=hidden_size,
-        K=top_k,
-        EXPERTS_EACH=num_experts // contributors,
-        BLOCK=block,
-        num_warps=1,
-    )
+    (num_tokens, top_k), hidden_size, slices = expert_ids.shape, rows.shape[1], contributors or 1
+    each = num_experts // slices
+    plan = _plan(target, hidden_size, top_k, each, layout is not None, weights is not None)
+    if contributors:
+        out = rows.new_empty(contributors, num_tokens, hidden_size)
+    else:
+        out = rows.new_empty(num_tokens, hidden_size)
+    grid = (num_tokens * ceil_div(hidden_size, plan.constants["BLOCK"]), slices, 1)
+    plan.launch(grid, rows, expert_ids, layout, weights, out)
     return out

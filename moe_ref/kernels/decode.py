@@ -1,23 +1,25 @@
 """Both projections for a handful of tokens, where the only cost is reading the weights.
 
-There is no plan. Every program reads all the ids, takes the n-th expert that they mention, and
+There is no layout. Every program reads all the ids, takes the n-th expert that they mention, and
 streams a thin slice of its weights once, past all the slots that chose it. Thin slices put
-every processor to work even for one token.
+every SM to work even for one token.
 """
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moe_ref.config import Activation
 from moe_ref.kernels.activation import curve, gated
-from moe_ref.kernels.hardware import ceil_div, power_of_two
-from moe_ref.kernels.launch import launch
+from moe_ref.kernels.dequantize import Storage, packing, quantized_product, scale_pointers, storage
+from moe_ref.kernels.launch import LaunchPlan
 from moe_ref.kernels.layout import load_ids
 from moe_ref.kernels.numerics import dot, round_to
-from moe_ref.kernels.packed import describe_packed, packed_product
 from moe_ref.kernels.rows import point_at
-from moe_ref.kernels.tiling import Target, decode_tiles
+from moe_ref.kernels.tiling import Target, ceil_div, decode_tiles, power_of_two
 from moe_ref.weights import Quantized
 from moe_ref.weights.formats import FORMATS
 
@@ -25,7 +27,7 @@ MAX_SLOTS = 512
 
 
 def are_few(expert_ids: Tensor, num_experts: int) -> bool:
-    """Past a few slots an expert, the tiled kernels read the weights just as fast."""
+    """Whether to decode. With more slots for each expert, the tiled kernels are just as fast."""
     return expert_ids.numel() <= min(MAX_SLOTS, 8 * num_experts)
 
 
@@ -41,7 +43,7 @@ def decode_kernel(
     x_ptr: tl.tensor,  # [T, DEPTH] for the first projection, [T * K, DEPTH] for the second
     ids_ptr: tl.tensor,  # [T * K]
     weight_ptr: tl.tensor,  # [E, N or 2N, DEPTH]
-    scales_ptr: tl.tensor | None,  # these two and PACKING are for a packed weight
+    scales_ptr: tl.tensor | None,  # these two and PACKING are for a quantised weight
     row_scales_ptr: tl.tensor | None,
     bias_ptr: tl.tensor | None,  # [E, N or 2N]
     out_ptr: tl.tensor,  # [T * K, N]
@@ -78,8 +80,8 @@ def decode_kernel(
         slots = tl.sum((seen[None, :] <= ranks[:, None]).to(tl.int32), axis=1)
         inputs, filled = slots // SLOTS_PER_INPUT, ranks < count
         if PACKING is not None:
-            packed = (weight_ptr, scales_ptr, expert, weight_rows)
-            h = packed_product(x_ptr, inputs, filled, *packed, row_scales_ptr, PACKING, PRECISION)
+            weight = (weight_ptr, scales_ptr, expert, weight_rows, row_scales_ptr)
+            h = quantized_product(x_ptr, inputs, filled, *weight, PACKING, PRECISION)
         else:
             starts = expert.to(tl.int64) * STRIDES[0] + weight_rows.to(tl.int64) * STRIDES[1]
             h = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -106,6 +108,44 @@ def decode_kernel(
         )
 
 
+@functools.cache
+def _plan(
+    target: Target,
+    shape: torch.Size,
+    strides: tuple[int, ...] | None,  # of an ordinary weight
+    quantized: Storage | None,  # of a quantised one
+    slots_per_input: int,
+    activation: Activation | None,
+    interleaved: bool,
+    block_slots: int,
+    crowded: bool,
+    has_bias: bool,
+) -> LaunchPlan:
+    num_experts, width, depth = shape
+    halves = 2 if activation is not None and activation.gated else 1
+    bits = 8 * target.element_size if quantized is None else FORMATS[quantized[0]].bits
+    tiles = decode_tiles(target, bits, crowded)
+    return LaunchPlan(
+        decode_kernel,
+        STRIDES=strides,
+        PACKING=None if quantized is None else packing(quantized, tiles.k),
+        E=num_experts,
+        N=width // halves,
+        DEPTH=depth,
+        SLOTS_PER_INPUT=slots_per_input,
+        ACT=activation,
+        HALVES=halves,
+        INTERLEAVED=interleaved,
+        PRECISION=target.precision,
+        BLOCK_SLOTS=block_slots,
+        BLOCK_E=max(32, power_of_two(num_experts)),
+        BLOCK_K=tiles.k,
+        # An SM has 65,536 registers for all its programs.
+        maxnreg=65536 // (32 * tiles.warps * tiles.programs) if tiles.programs > 1 else None,
+        **tiles.options(),
+    )
+
+
 def decode_projection(
     x: Tensor,
     expert_ids: Tensor,
@@ -116,39 +156,28 @@ def decode_projection(
     interleaved: bool = False,
 ) -> Tensor:
     """Project tokens (with an ``activation``) or slots (without). One row per slot comes back."""
-    (num_experts, width, depth), num_slots = weight.shape, expert_ids.numel()
-    halves = 2 if activation is not None and activation.gated else 1
-    out = x.new_empty(num_slots, width // halves)
-    bits = FORMATS[weight.format].bits if isinstance(weight, Quantized) else 8 * x.element_size()
-    tiles = decode_tiles(target, bits, num_slots / num_experts)
+    shape, num_slots = weight.shape, expert_ids.numel()
+    num_experts, width, _ = shape
+    pointers: tuple[Tensor | None, ...]
     if isinstance(weight, Quantized):
-        (*pointers, packing), strides = describe_packed(weight, tiles.k), None
+        strides, quantized = None, storage(weight)
+        pointers = (weight.codes.view(torch.int32), *scale_pointers(weight))
     else:
-        pointers, packing, strides = [weight, None, None], None, weight.stride()
-    launch(
-        decode_kernel,
-        (ceil_div(width, tiles.n), min(num_slots, num_experts)),
-        x,
-        expert_ids,
-        *pointers,
-        None if bias is None else bias.contiguous(),
-        out,
-        num_slots,
-        STRIDES=strides,
-        PACKING=packing,
-        E=num_experts,
-        N=width // halves,
-        DEPTH=depth,
-        SLOTS_PER_INPUT=1 if activation is None else expert_ids.shape[1],
-        ACT=activation,
-        HALVES=halves,
-        INTERLEAVED=interleaved,
-        PRECISION=target.precision,
-        BLOCK_SLOTS=128 if num_slots <= 128 else MAX_SLOTS,
-        BLOCK_E=max(32, power_of_two(num_experts)),
-        BLOCK_K=tiles.k,
-        # A processor has 65,536 registers for all its programs.
-        maxnreg=65536 // (32 * tiles.warps * tiles.programs) if tiles.programs > 1 else None,
-        **tiles.options(),
+        strides, quantized = weight.stride(), None
+        pointers = (weight, None, None)
+    plan = _plan(
+        target,
+        shape,
+        strides,
+        quantized,
+        1 if activation is None else expert_ids.shape[1],
+        activation,
+        interleaved,
+        block_slots=128 if num_slots <= 128 else MAX_SLOTS,
+        crowded=num_slots > 4 * num_experts,
+        has_bias=bias is not None,
     )
+    out = x.new_empty(num_slots, plan.constants["N"])
+    grid = (ceil_div(width, plan.constants["BLOCK_N"]), min(num_slots, num_experts), 1)
+    plan.launch(grid, x, expert_ids, *pointers, bias, out, num_slots)
     return out

@@ -8,6 +8,8 @@ So the experts' outputs, the largest tensor of the forward pass, are never neede
 ``a`` is recomputed from ``h``. The kernel also writes ``weight * a`` for the weight gradient.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -17,15 +19,15 @@ from moe_ref.config import Activation
 from moe_ref.kernels.activation import curve, gated
 from moe_ref.kernels.blocks import (
     Adapter,
-    describe_adapter,
-    describe_weight,
+    Geometry,
+    MatmulPlan,
+    adapter_form,
+    geometry,
     locate,
     multiply,
     split_columns,
 )
-from moe_ref.kernels.hardware import ceil_div
-from moe_ref.kernels.launch import launch
-from moe_ref.kernels.layout import Layout, read_tile
+from moe_ref.kernels.layout import Layout, Tables, read_tile
 from moe_ref.kernels.rows import (
     SortedRows,
     describe_rows,
@@ -124,12 +126,36 @@ def _through_activation(
     return a
 
 
+@functools.cache
+def _plan(
+    target: Target,
+    weight: Geometry,
+    lora_weight: Geometry | None,
+    activation: Activation,
+    interleaved: bool,
+    gathers: bool,
+    need_weighted_a: bool,
+) -> MatmulPlan:
+    (_, expert_size, _), _ = weight
+    tiles = down_backward_tiles(target, expert_size, adapted=lora_weight is not None)
+    return MatmulPlan(
+        down_backward_kernel,
+        target,
+        tiles,
+        weight,
+        LORA=adapter_form(lora_weight, target),
+        ACT=activation,
+        INTERLEAVED=interleaved,
+        PARTS=tiles.parts,
+    )
+
+
 def down_backward(
     dy: SortedRows,
-    down_proj: Tensor,
-    layout: Layout,
+    down_proj: Tensor,  # [E, D, F]
+    layout: Tables,
     target: Target,
-    adapter: Adapter | None,
+    adapter: Adapter,
     h: Tensor,
     weights: Tensor,
     activation: Activation,
@@ -137,33 +163,28 @@ def down_backward(
     need_weighted_a: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """Return ``dh`` (``[R, 2F]``), ``weights * a`` (``[R, F]``) and the weights' gradient."""
-    expert_size, halves = down_proj.shape[2], 2 if activation.gated else 1
-    tiles = down_backward_tiles(target, expert_size, adapter is not None)
-    column_tiles, part = ceil_div(expert_size, tiles.n), tiles.n // tiles.parts
-    dweights = weights.new_zeros(*weights.shape, column_tiles, dtype=torch.float32)
-    dh = h.new_empty(h.shape)
-    weighted_a = h.new_empty(layout.num_rows, expert_size) if need_weighted_a else None
-    described, form = describe_weight(down_proj.mT, target, tiles)
-    *lora, lora_form = describe_adapter(adapter, target)
-    launch(
-        down_backward_kernel,
-        tiles.grid(target, layout.most_tiles * column_tiles),
+    weight = geometry(down_proj, transposed=True)
+    lora, gathers = geometry(adapter.weight), dy.tokens is not None
+    plan = _plan(target, weight, lora, activation, interleaved, gathers, need_weighted_a)
+    tiles, halves = plan.tiles, 2 if activation.gated else 1
+    part = tiles.n // tiles.parts
+    dweights = weights.new_zeros(*weights.shape, plan.column_tiles, dtype=torch.float32)
+    dh = h.new_empty(*h.shape)
+    weighted_a = h.new_empty(layout.num_rows, down_proj.shape[2]) if need_weighted_a else None
+    if interleaved:
+        dh_out = describe_rows(dh, target, tiles.m, 2 * part)
+    else:
+        dh_out = describe_rows(dh, target, tiles.m, part, halves, at_once=halves)
+    plan.launch(
+        plan.grid(layout),
         *dy.arguments(target, tiles.m, tiles.k),
-        described,
-        *lora,
-        describe_rows(h, target, tiles.m, part, halves, halves),
+        plan.describe_weight(down_proj),
+        *adapter,
+        describe_rows(h, target, tiles.m, part, halves, at_once=halves),
         weights,
-        describe_rows(
-            dh, target, tiles.m, *((2 * part,) if interleaved else (part, halves, halves))
-        ),
+        dh_out,
         describe_rows(weighted_a, target, tiles.m, part),
         dweights,
         layout,
-        FORM=form,
-        LORA=lora_form,
-        ACT=activation,
-        INTERLEAVED=interleaved,
-        PARTS=tiles.parts,
-        **tiles.options(),
     )
     return dh, weighted_a, dweights.sum(dim=-1)

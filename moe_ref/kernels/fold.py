@@ -1,20 +1,16 @@
 """The canonical folds as one kernel: each leaf is read once, and the tree stays in registers."""
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_ref.kernels.hardware import ceil_div, power_of_two
 from moe_ref.kernels.launch import launch
 from moe_ref.kernels.numerics import INTERPRETED, round_to
-from moe_ref.kernels.operators import operator
+from moe_ref.kernels.tiling import ceil_div, power_of_two
 
 
 @triton.jit
-def _widen(x: tl.tensor) -> tl.tensor:
+def _to_fp32(x: tl.tensor) -> tl.tensor:
     if INTERPRETED and x.dtype == tl.bfloat16:  # its own cast gets subnormals wrong
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -33,7 +29,7 @@ def _subtree(
     """The sum of ``COUNT`` leaves. The recursion is unrolled when the kernel is compiled."""
     HALF: tl.constexpr = ROOM // 2
     if COUNT == 1:
-        total = _widen(tl.load(leaf_ptr, mask=mask, other=0.0))
+        total = _to_fp32(tl.load(leaf_ptr, mask=mask, other=0.0))
         if FP64:
             total = total.to(tl.float64)
     elif COUNT <= HALF:  # unpaired, so it moves up unchanged
@@ -42,17 +38,17 @@ def _subtree(
         left = _subtree(leaf_ptr, stride, mask, HALF, HALF, FP64)
         total = left + _subtree(leaf_ptr + HALF * stride, stride, mask, COUNT - HALF, HALF, FP64)
         if not FP64:
-            total = _widen(round_to(total, tl.bfloat16))
+            total = _to_fp32(round_to(total, tl.bfloat16))
     return total
 
 
 @triton.jit
-def _round_to_odd(wide: tl.tensor) -> tl.tensor:
+def _round_to_odd(value: tl.tensor) -> tl.tensor:
     """fp64 to fp32 in such a way that rounding again to 16 bits equals rounding once."""
-    nearest = wide.to(tl.float32)
+    nearest = value.to(tl.float32)
     back = nearest.to(tl.float64)
-    cut = nearest.to(tl.int32, bitcast=True) - (tl.abs(back) > tl.abs(wide)).to(tl.int32)
-    return (cut | (back != wide).to(tl.int32)).to(tl.float32, bitcast=True)
+    cut = nearest.to(tl.int32, bitcast=True) - (tl.abs(back) > tl.abs(value)).to(tl.int32)
+    return (cut | (back != value).to(tl.int32)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -78,13 +74,13 @@ def fold_kernel(
     tl.store(out_ptr + token * D + columns, round_to(total, dtype), mask=columns < D)
 
 
-def _sum_shape(leaves: Tensor, version: str) -> Tensor:
+def empty_sum(leaves: Tensor, version: str) -> Tensor:
     return leaves.new_empty(leaves.shape[1:])
 
 
-@operator("fused_fold", _sum_shape)
-def _launch(leaves: Tensor, version: str) -> Tensor:
-    (contributors, num_tokens, width), out = leaves.shape, _sum_shape(leaves, version)
+def forward(leaves: Tensor, version: str) -> Tensor:
+    """Fold ``[C, T, D]`` to ``[T, D]``, with the bits of ``moe_ref.fold``."""
+    (contributors, num_tokens, width), out = leaves.shape, empty_sum(leaves, version)
     if out.numel():
         leaves = leaves if leaves.stride(2) == 1 else leaves.contiguous()
         block = min(1024, power_of_two(width))
@@ -93,7 +89,8 @@ def _launch(leaves: Tensor, version: str) -> Tensor:
             (num_tokens * ceil_div(width, block),),
             leaves,
             out,
-            *leaves.stride()[:2],
+            leaves.stride(0),
+            leaves.stride(1),
             width,
             C=contributors,
             ROOM=power_of_two(contributors),
@@ -101,19 +98,3 @@ def _launch(leaves: Tensor, version: str) -> Tensor:
             BLOCK=block,
         )
     return out
-
-
-class _FusedFold(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, leaves: Tensor, version: str) -> Tensor:
-        ctx.shape = leaves.shape
-        return _launch(leaves, version)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.expand(ctx.shape), None
-
-
-def fused_fold(leaves: Tensor, version: str) -> Tensor:
-    """Fold ``[C, T, D]`` to ``[T, D]``, with the bits of ``moe_ref.fold``."""
-    return _FusedFold.apply(leaves, version)

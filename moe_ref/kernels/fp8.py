@@ -5,6 +5,8 @@ scale needs all of the row, and a tile has only some columns. So the activation 
 the first projection, but into the pass that rounds its result.
 """
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,17 +14,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moe_ref.config import Activation
 from moe_ref.kernels.activation import curve, gated
-from moe_ref.kernels.blocks import describe_weight, load_weight, locate, multiply, split_columns
+from moe_ref.kernels.blocks import (
+    Geometry,
+    MatmulPlan,
+    geometry,
+    load_weight,
+    locate,
+    multiply,
+    split_columns,
+)
 from moe_ref.kernels.combine import combine
-from moe_ref.kernels.hardware import ceil_div, power_of_two
-from moe_ref.kernels.launch import launch
-from moe_ref.kernels.layout import SPARE_ROWS, Layout, make_layout, read_tile
+from moe_ref.kernels.dequantize import (
+    Storage,
+    as_fp32,
+    load_scales,
+    packing,
+    scale_at,
+    scale_pointers,
+    storage,
+)
+from moe_ref.kernels.inputs import Inputs, Linear
+from moe_ref.kernels.launch import LaunchPlan
+from moe_ref.kernels.layout import SPARE_ROWS, Layout, Tables, read_tile, sort_slots
 from moe_ref.kernels.numerics import dot, round_to
-from moe_ref.kernels.packed import as_fp32, describe_packed, load_scales, scale_at
-from moe_ref.kernels.passes import Inputs, Options
 from moe_ref.kernels.rows import describe_rows, load_rows, store_rows
-from moe_ref.kernels.tiling import Target, fp8_tiles
+from moe_ref.kernels.tiling import Target, fp8_tiles, power_of_two
 from moe_ref.weights.formats import E4M3
 
 
@@ -141,58 +159,86 @@ def fp8_matmul_kernel(
             store_rows(out, span, first, part, N)
 
 
-def forward(inputs: Inputs, options: Options, target: Target) -> Tensor:
+def forward(inputs: Inputs) -> Tensor:
     """Round, project, activate and round, project, combine. Both projections are FP8."""
-    x, ids, weights, gate_up, down, gate_up_bias, down_bias = inputs[:7]
-    num_experts, hidden_size, expert_size = down.shape
-    layout = make_layout(ids, num_experts)
+    x, expert_ids, weights, gate_up, down, activation, interleaved, _ = inputs
+    (num_experts, hidden_size, expert_size), top_k = down.weight.shape, expert_ids.shape[1]
+    target = Target.of(x, expert_ids.dtype, weights.dtype)
+    round_tokens, round_activation = _rounding_plans(
+        target, num_experts, hidden_size, expert_size, top_k, activation, interleaved
+    )
+    layout = sort_slots(expert_ids, num_experts, target)
+    scales = x.new_empty(layout.num_rows, dtype=torch.float32)
 
-    def room_for(width: int) -> tuple[tuple[Tensor, Tensor], dict[str, Any]]:
-        codes = x.new_empty(layout.num_rows, width, dtype=E4M3)
-        scales = x.new_empty(layout.num_rows, dtype=torch.float32)
-        block = power_of_two(width)  # a program holds a whole row
-        sizes = {"WIDTH": width, "BLOCK": block, "num_warps": min(16, max(1, block // 512))}
-        return (codes, scales), sizes | {"E": num_experts}
+    codes = x.new_empty(layout.num_rows, hidden_size, dtype=E4M3)
+    round_tokens.launch((len(x), 1, 1), x, expert_ids, codes, scales, layout)
+    h = _project(codes, scales, gate_up, layout, target)
 
-    rows, sizes = room_for(hidden_size)
-    launch(round_tokens_kernel, (len(x),), x, ids, *rows, layout, K=ids.shape[1], **sizes)
-    h = _project(*rows, gate_up, gate_up_bias, x, layout, target)
-    rows, sizes = room_for(expert_size)
-    sizes |= {"FIRST": SPARE_ROWS, "ACT": options.activation, "INTERLEAVED": options.interleaved}
-    launch(round_activation_kernel, (ids.numel(),), h, *rows, layout, **sizes)
+    codes = x.new_empty(layout.num_rows, expert_size, dtype=E4M3)
+    round_activation.launch((expert_ids.numel(), 1, 1), h, codes, scales, layout)
     del h
-    out = _project(*rows, down, down_bias, x, layout, target)
-    return combine(out, ids, layout.row_of_slot, weights, num_experts)
+    rows = _project(codes, scales, down, layout, target)
+    return combine(rows, expert_ids, weights, layout, target, num_experts)
+
+
+@functools.cache
+def _rounding_plans(
+    target: Target,
+    num_experts: int,
+    hidden_size: int,
+    expert_size: int,
+    top_k: int,
+    activation: Activation,
+    interleaved: bool,
+) -> tuple[LaunchPlan, LaunchPlan]:
+    def sizes(width: int) -> dict[str, int]:
+        block = power_of_two(width)  # A program holds a whole row.
+        warps = min(16, max(1, block // 512))
+        return {"E": num_experts, "WIDTH": width, "BLOCK": block, "num_warps": warps}
+
+    activating = {"FIRST": SPARE_ROWS, "ACT": activation, "INTERLEAVED": interleaved}
+    return (
+        LaunchPlan(round_tokens_kernel, K=top_k, **sizes(hidden_size)),
+        LaunchPlan(round_activation_kernel, **activating, **sizes(expert_size)),
+    )
+
+
+@functools.cache
+def _matmul_plan(target: Target, codes: Geometry, weight: Storage, has_bias: bool) -> MatmulPlan:
+    _, (_, _, depth), (_, block_depth), _, _ = weight
+    in_blocks = block_depth < depth
+    tiles = fp8_tiles(target, in_blocks)
+    return MatmulPlan(
+        fp8_matmul_kernel,
+        replace(target, precision="tf32"),
+        tiles,
+        codes,
+        P=packing(weight, tiles.k),
+        FLATTEN=target.gpu.has_tma and not in_blocks,
+        PARTS=tiles.parts,
+    )
 
 
 def _project(
     codes: Tensor,
     scales: Tensor,
-    weight: Any,  # a Quantized
-    bias: Tensor | None,
-    like: Tensor,
-    layout: Layout,
+    projection: Linear,
+    layout: Tables,
     target: Target,
 ) -> Tensor:
-    _, width, depth = weight.shape
-    in_blocks = weight.block[1] < depth
-    tiles, out = fp8_tiles(target, in_blocks), like.new_empty(layout.num_rows, width)
-    described, form = describe_weight(weight.codes, target._replace(precision="tf32"), tiles)
-    _, *weight_scales, packing = describe_packed(weight, tiles.k)
-    launch(
-        fp8_matmul_kernel,
-        tiles.grid(target, layout.most_tiles * ceil_div(width, tiles.n)),
+    weight: Any = projection.weight  # The backend has checked that this is a Quantized.
+    plan = _matmul_plan(
+        target, geometry(weight.codes), storage(weight), projection.bias is not None
+    )
+    tiles, out = plan.tiles, codes.new_empty(layout.num_rows, weight.shape[1], dtype=target.dtype)
+    plan.launch(
+        plan.grid(layout),
         describe_rows(codes, target, tiles.m, tiles.k),
         scales,
-        described,
-        *weight_scales,
-        None if bias is None else bias.contiguous(),
+        plan.describe_weight(weight.codes),
+        *scale_pointers(weight),
+        projection.bias,
         describe_rows(out, target, tiles.m, tiles.n // tiles.parts),
         layout,
-        FORM=form,
-        P=packing,
-        FLATTEN=target.card.copy_engine and not in_blocks,
-        PARTS=tiles.parts,
-        **tiles.options(),
     )
     return out

@@ -1,72 +1,86 @@
-"""Launching kernels, when the host is slower than the GPU.
+"""Launching kernels, and the launch plans that keep the host ahead of the GPU.
 
-At everyday sizes the Python that picks tiles and describes tensors takes longer than the kernels
-run. But it comes out the same whenever the shapes do. So the second call with some shapes is
-recorded on a *tape* of allocations and launches, and later ones only play the tape. Unlike a
-CUDA graph, a tape keeps no memory and takes any tensors.
+At everyday sizes, ``kernel[grid](...)`` spends more time in Python than the kernel takes on the
+GPU: it binds the arguments, hashes every constant, and looks the compiled code up. Choosing the
+tiles takes as long again. None of that work depends on the number of tokens. So each stage makes
+one ``LaunchPlan`` for each kind of call, and after that it passes only its grid and its tensors.
 """
 
-import functools
-import threading
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_ref._compat import run_compiled
+from moe_ref._compat import direct_launcher
 from moe_ref.kernels.numerics import INTERPRETED
-from moe_ref.kernels.tape import Recorder, Tape
-
-_MOST_TAPES = 2048
-_TAPES: dict[tuple[Any, ...], Tape | None] = {}  # None for a call that no tape can hold
-_SEEN: set[tuple[Any, ...]] = set()
-_this_thread = threading.local()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """``kernel[grid](*arguments, **constants)``. A grid of 0 programs only compiles it."""
-    recorder = getattr(_this_thread, "recorder", None)
-    with recorder.looking_away() if recorder else nullcontext():
-        # Whether a * b + c rounds once or twice shows in exact mode's bits: no default decides.
-        compiled = kernel[grid](*arguments, **constants, enable_fp_fusion=True)
-    if recorder and all(grid):
-        values = [constants[name] for name in kernel.arg_names[len(arguments) :]]
-        run = kernel[grid] if INTERPRETED.value else run_compiled(compiled, grid)
-        recorder.add_step(run, [*arguments, *values], recorder.as_pointer)
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Any:
+    """Launch through Triton, and return the compiled code. A grid of 0 programs only compiles."""
+    # Whether a * b + c rounds once or twice shows in exact mode's bits, so no default decides it.
+    return kernel[grid](*arguments, **constants, enable_fp_fusion=True)
 
 
-_Launcher = TypeVar("_Launcher", bound=Callable[..., list[Tensor]])
+class LaunchPlan:
+    """A kernel, its compile-time constants, and the code that Triton compiled for them.
 
-
-def taped(launcher: _Launcher) -> _Launcher:
-    """Tape ``launcher(tensors, *options)``, which may empty its list to let go of a tensor.
-
-    What it does must depend on the options and the tensors' shapes alone, never on their values.
+    The first ``plan.launch(grid, *arguments)`` goes through Triton, and later ones go straight to
+    the compiled code. So nothing that Triton compiles for may change between them. The dtypes, and
+    which arguments are None, belong in the key under which a stage caches its plan. Every tensor
+    must be :func:`aligned`, and every integer must be listed in ``do_not_specialize``.
     """
 
-    @functools.wraps(launcher)
-    def call(tensors: list[Any], *options: Any) -> list[Tensor]:
-        key = (launcher, *options, *map(_kind, tensors))
-        if (tape := _TAPES.get(key)) is not None:
-            return tape.play(tensors)
-        if len(_SEEN) > _MOST_TAPES:
-            _SEEN.clear()
-            _TAPES.clear()
-        if key in _TAPES or key not in _SEEN:  # shapes that come only once are not worth a tape
-            _SEEN.add(key)
-            return launcher(tensors, *options)
-        _this_thread.recorder = recorder = Recorder(tensors)
-        try:
-            with recorder:
-                outputs = launcher(tensors, *options)
-        finally:
-            _this_thread.recorder = None
-        _TAPES[key] = recorder.finish(outputs)
-        return outputs
+    def __init__(self, kernel: Any, **constants: Any) -> None:
+        self.kernel, self.constants = kernel, constants
+        self.compiled_for: list[Any] | None = None
+        self.launch: Callable[..., None] = self._launch_through_triton
 
-    return cast(_Launcher, call)
+    def _launch_through_triton(self, grid: tuple[int, int, int], *arguments: Any) -> None:
+        """The interpreter always comes here, so a test on a CPU checks the rule at every launch."""
+        typed = [_for_triton(each) for each in arguments]
+        kinds = [_kind(each) for each in typed]
+        if self.compiled_for not in (None, kinds):
+            raise RuntimeError(
+                f"the plan of {self.kernel.fn.__name__} was made for the arguments "
+                f"{self.compiled_for}, got {kinds}"
+            )
+        compiled = launch(self.kernel, grid, *typed, **self.constants)
+        self.compiled_for = kinds
+        if not INTERPRETED.value:
+            names = self.kernel.arg_names[len(arguments) :]
+            self.launch = direct_launcher(compiled, [self.constants[name] for name in names])
 
 
-def _kind(t: Tensor | None) -> Any:
-    return None if t is None else (t.shape, t.stride(), t.dtype, t.get_device(), t.data_ptr() % 16)
+def _for_triton(argument: Any) -> Any:
+    """Triton reads the types of the arguments, which compiled code no longer needs."""
+    if isinstance(argument, Descriptor):
+        shapes = (argument.shape, argument.strides, argument.block_shape)
+        return TensorDescriptor(argument.base, *shapes)
+    return argument.as_tensors() if hasattr(argument, "as_tensors") else argument
+
+
+def _kind(argument: Any) -> Any:
+    """What Triton compiles for, of one argument."""
+    if isinstance(argument, TensorDescriptor):
+        return _kind(argument.base), argument.block_shape
+    if isinstance(argument, Tensor):
+        return argument.dtype, "aligned" if argument.data_ptr() % 16 == 0 else "not aligned"
+    return type(argument).__name__
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Return a contiguous tensor that starts on a 16-byte boundary, copying only if necessary."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class Descriptor(TensorDescriptor):  # type: ignore[misc]
+    """Tells TMA how to cut a tensor into blocks. Unlike Triton's own class, it checks nothing."""
+
+    def __init__(
+        self, base: Tensor, shape: Sequence[int], strides: Sequence[int], block: list[int]
+    ) -> None:
+        self.base, self.shape, self.strides, self.block_shape = base, shape, strides, block

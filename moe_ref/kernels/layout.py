@@ -1,9 +1,10 @@
-"""The plan: a counting sort of the slots by expert, and the tiles that cover the sorted rows.
+"""The layout: a counting sort of the slots by expert, and the tiles that cover the sorted rows.
 
 A tile of rows belongs to one expert, so each expert's last tile may be short. The tables are
 sized for the worst routing and the real sizes stay on the device, so the host never waits.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_ref.kernels.hardware import ceil_div, power_of_two
-from moe_ref.kernels.launch import launch
+from moe_ref.kernels.launch import LaunchPlan
+from moe_ref.kernels.tiling import Target, ceil_div, power_of_two
 
 TILE_ROWS = 128
 SPARE_ROWS = TILE_ROWS  # unused, before the first expert: see ``describe_rows``
@@ -24,30 +25,17 @@ _FEW_SLOTS = 32768
 class Layout(NamedTuple):
     """Where each slot's row is. All int32. Entries that no slot reaches are never read."""
 
+    token_of_row: Tensor  # [R + TILE_ROWS]
     row_of_slot: Tensor  # [T * K]
     slot_of_row: Tensor  # [R]
-    token_of_row: Tensor  # [R + TILE_ROWS]
     tiles: Tensor  # [most tiles, 4], flat: the expert, the first row, the count, nothing
     num_tiles: Tensor  # [1]
     starts: Tensor  # [E + 1]: each expert's first row, then the end of the last
     busiest_first: Tensor  # [E]: the experts in order of their counts
 
-    @staticmethod
-    def inside(tables: Tensor, expert_ids: Tensor, num_experts: int) -> "Layout":
-        """All seven share one allocation."""
-        return Layout(*tables.split_with_sizes(_sizes(expert_ids, num_experts)))
-
     @property
     def num_rows(self) -> int:
         return self.slot_of_row.shape[0]
-
-    @property
-    def most_tiles(self) -> int:
-        return self.tiles.shape[0] // 4
-
-    @property
-    def num_experts(self) -> int:
-        return self.busiest_first.shape[0]
 
 
 @triton.jit
@@ -165,45 +153,72 @@ def _cut_into_tiles(
         tl.store(entries + 2, tl.minimum(left, TILE), mask=left > 0)
 
 
-def _aligned(size: int) -> int:
-    return (size + 3) // 4 * 4  # so that every table starts on a 16-byte boundary
-
-
-def rows_for(expert_ids: Tensor) -> int:
+def rows_for(num_slots: int) -> int:
     """R, the rows of every sorted buffer."""
-    return SPARE_ROWS + _aligned(expert_ids.numel())
+    return SPARE_ROWS + (num_slots + 3) // 4 * 4
 
 
-def _sizes(expert_ids: Tensor, num_experts: int) -> list[int]:
-    num_slots, num_rows = expert_ids.numel(), rows_for(expert_ids)
-    most_tiles = num_slots // TILE_ROWS + num_experts
-    by_row = [num_rows, num_rows + TILE_ROWS]
-    return [_aligned(num_slots), *by_row, 4 * most_tiles, 4, _aligned(num_experts + 1), num_experts]
+def table_sizes(num_slots: int, num_experts: int) -> tuple[int, ...]:
+    """The lengths of a Layout's tables, rounded up so that each starts on a 16-byte boundary."""
+    num_rows, most_tiles = rows_for(num_slots), num_slots // TILE_ROWS + num_experts
+    by_row = (num_rows + TILE_ROWS, num_rows - SPARE_ROWS, num_rows)
+    return *by_row, 4 * most_tiles, 4, (num_experts + 4) // 4 * 4, num_experts
 
 
-def empty_tables(expert_ids: Tensor, num_experts: int) -> Tensor:
-    return expert_ids.new_empty(sum(_sizes(expert_ids, num_experts)), dtype=torch.int32)
+class Tables(tuple[int, ...]):
+    """A ``Layout`` as the host holds it: one allocation, and the address of each table in it.
+
+    Compiled code needs only the addresses, and seven views would take longer to make than a launch.
+    """
+
+    memory: Tensor  # It starts with token_of_row, so it also serves as a gather's index.
+    sizes: tuple[int, ...]
+    num_rows: int
+    most_tiles: int
+    num_experts: int
+
+    @staticmethod
+    def inside(memory: Tensor, sizes: tuple[int, ...]) -> "Tables":
+        address, addresses = memory.data_ptr(), []
+        for size in sizes:
+            addresses.append(address)
+            address += 4 * size
+        tables = Tables(addresses)
+        tables.memory, tables.sizes = memory, sizes
+        _, _, tables.num_rows, tile_entries, _, _, tables.num_experts = sizes
+        tables.most_tiles = tile_entries // 4
+        return tables
+
+    def as_tensors(self) -> Layout:
+        return Layout(*self.memory.split_with_sizes(self.sizes))
 
 
-def fill_layout(tables: Tensor, expert_ids: Tensor, num_experts: int) -> Layout:
-    """Plan the rows for contiguous ``expert_ids`` (``[T, K]``, T at least 1)."""
-    layout, num_slots = Layout.inside(tables, expert_ids, num_experts), expert_ids.numel()
+@functools.cache
+def _plans(target: Target, num_experts: int, top_k: int) -> tuple[LaunchPlan, LaunchPlan]:
+    sizes = {"E": num_experts, "BLOCK_E": max(32, power_of_two(num_experts))}
+    sizes["BLOCK"] = _SLOTS_PER_PROGRAM
+    placing = {"K": top_k, "TILE": TILE_ROWS, "FIRST": SPARE_ROWS, "FEW": _FEW_SLOTS}
+    return LaunchPlan(count_kernel, **sizes), LaunchPlan(place_kernel, **sizes, **placing)
+
+
+def sort_slots(expert_ids: Tensor, num_experts: int, target: Target) -> Tables:
+    """Sort the slots of ``expert_ids`` (``[T, K]``, T at least 1) by expert."""
+    num_slots = expert_ids.numel()
+    sizes = table_sizes(num_slots, num_experts)
+    tables = Tables.inside(expert_ids.new_empty(sum(sizes), dtype=torch.int32), sizes)
     num_blocks = ceil_div(num_slots, _SLOTS_PER_PROGRAM)
-    sizes = {
-        "E": num_experts,
-        "BLOCK_E": max(32, power_of_two(num_experts)),
-        "BLOCK": _SLOTS_PER_PROGRAM,
-    }
-    # With few slots the first kernel gets no work, but is compiled now and not when they grow.
-    many = num_slots > _FEW_SLOTS
-    counts = tables.new_empty(num_experts, num_blocks) if many else tables
-    launch(count_kernel, (num_blocks if many else 0,), expert_ids, counts, num_slots, **sizes)
-    running = counts.cumsum(dim=1, dtype=torch.int32) if many else tables
-    sizes |= {"K": expert_ids.shape[1], "TILE": TILE_ROWS, "FIRST": SPARE_ROWS, "FEW": _FEW_SLOTS}
-    grid = (max(num_blocks, num_experts),)
-    launch(place_kernel, grid, expert_ids, running, layout, num_slots, **sizes)
-    return layout
+    count, place = _plans(target, num_experts, expert_ids.shape[1])
+    running = tables.memory  # With few slots, this argument is never read.
+    if num_slots > _FEW_SLOTS:
+        counts = running.new_empty(num_experts, num_blocks)
+        count.launch((num_blocks, 1, 1), expert_ids, counts, num_slots)
+        running = counts.cumsum(dim=1, dtype=torch.int32)
+    elif count.compiled_for is None:  # Compile it now, so that no larger batch has to wait for it.
+        count.launch((0, 1, 1), expert_ids, running, num_slots)
+    place.launch((max(num_blocks, num_experts), 1, 1), expert_ids, running, tables, num_slots)
+    return tables
 
 
 def make_layout(expert_ids: Tensor, num_experts: int) -> Layout:
-    return fill_layout(empty_tables(expert_ids, num_experts), expert_ids, num_experts)
+    """:func:`sort_slots`, with the tables as tensors that you can read or pass to a kernel."""
+    return sort_slots(expert_ids, num_experts, Target.of(expert_ids)).as_tensors()

@@ -1,24 +1,27 @@
 """The plain grouped matmul: the second projection forward, and the first one backward.
 
-One program stays on each processor and takes every n-th tile. Flattening the two loops lets it
+One program stays on each SM and takes every n-th tile. Flattening the two loops lets it
 load the next tile's first blocks while it finishes this one.
 """
+
+import functools
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moe_ref.kernels.blocks import (
+    NO_ADAPTER,
     Adapter,
-    describe_adapter,
-    describe_weight,
+    Geometry,
+    MatmulPlan,
+    adapter_form,
+    geometry,
     locate,
     multiply,
     split_columns,
 )
-from moe_ref.kernels.hardware import ceil_div
-from moe_ref.kernels.launch import launch
-from moe_ref.kernels.layout import Layout, read_tile
+from moe_ref.kernels.layout import Layout, Tables, read_tile
 from moe_ref.kernels.rows import SortedRows, describe_rows, store_rows
 from moe_ref.kernels.tiling import Target, matmul_tiles
 
@@ -64,33 +67,46 @@ def matmul_kernel(
             store_rows(out, span, column + i * (BLOCK_N // PARTS), parts[i], N)
 
 
+@functools.cache
+def _plan(
+    target: Target, weight: Geometry, lora_weight: Geometry | None, gathers: bool, has_bias: bool
+) -> MatmulPlan:
+    (_, width, depth), _ = weight
+    tiles = matmul_tiles(target, width, depth, adapted=lora_weight is not None)
+    return MatmulPlan(
+        matmul_kernel,
+        target,
+        tiles,
+        weight,
+        LORA=adapter_form(lora_weight, target),
+        FLATTEN=target.gpu.has_tma and not gathers and lora_weight is None,
+        PARTS=tiles.parts,
+    )
+
+
 def grouped_matmul(
     rows: SortedRows,
     weight: Tensor,
-    layout: Layout,
+    layout: Tables,
     target: Target,
-    adapter: Adapter | None = None,
+    adapter: Adapter = NO_ADAPTER,
     bias: Tensor | None = None,
+    transposed: bool = False,
 ) -> Tensor:
-    """Multiply ``rows`` (``[R, K]``) by their experts' ``weight`` (``[E, N, K]``)."""
-    _, width, depth = weight.shape
-    tiles = matmul_tiles(target, width, depth, adapter is not None)
-    out = weight.new_empty(layout.num_rows, width)
-    described, form = describe_weight(weight, target, tiles)
-    *lora, lora_form = describe_adapter(adapter, target)
-    launch(
-        matmul_kernel,
-        tiles.grid(target, layout.most_tiles * ceil_div(width, tiles.n)),
+    """Multiply ``rows`` (``[R, K]``) by their experts' ``weight`` (``[E, N, K]``).
+
+    If it is ``transposed``, the weight is ``[E, K, N]``.
+    """
+    gathers, has_bias = rows.tokens is not None, bias is not None
+    plan = _plan(target, geometry(weight, transposed), geometry(adapter.weight), gathers, has_bias)
+    tiles, out = plan.tiles, weight.new_empty(layout.num_rows, plan.width)
+    plan.launch(
+        plan.grid(layout),
         *rows.arguments(target, tiles.m, tiles.k),
-        described,
-        *lora,
-        None if bias is None else bias.contiguous(),
+        plan.describe_weight(weight),
+        *adapter,
+        bias,
         describe_rows(out, target, tiles.m, tiles.n // tiles.parts),
         layout,
-        FORM=form,
-        LORA=lora_form,
-        FLATTEN=target.card.copy_engine and rows.tokens is None and adapter is None,
-        PARTS=tiles.parts,
-        **tiles.options(),
     )
     return out

@@ -1,22 +1,18 @@
-"""The router-weight multiply: widen, multiply and round in registers.
+"""The router-weight multiply: cast to fp32, multiply and round, all in registers.
 
 The eager formula writes two fp32 copies of ``x`` to memory. These kernels touch each tensor
 once, so they take as long as a copy does. One program takes one row, which lets backward sum
 the weight's gradient without atomics.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from moe_ref.kernels.hardware import power_of_two
 from moe_ref.kernels.launch import launch
 from moe_ref.kernels.numerics import round_to
-from moe_ref.kernels.operators import operator
+from moe_ref.kernels.tiling import power_of_two
 
 
 @triton.jit
@@ -68,59 +64,40 @@ def multiply_backward_kernel(
 
 def _sizes(width: int) -> dict[str, int]:
     block = min(4096, power_of_two(width))
-    return {"D": width, "BLOCK": block, "num_warps": max(1, block // 256)}  # 8 elements a thread
+    warps = max(1, block // 256)  # Each thread takes 8 elements.
+    return {"D": width, "BLOCK": block, "num_warps": warps}
 
 
-def _forward_shapes(x: Tensor, weights: Tensor, out_dtype: torch.dtype) -> Tensor:
+def empty_product(x: Tensor, weights: Tensor, out_dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.shape, dtype=out_dtype)
 
 
-@operator("multiply_forward", _forward_shapes)
-def _forward(x: Tensor, weights: Tensor, out_dtype: torch.dtype) -> Tensor:
-    out = _forward_shapes(x, weights, out_dtype)
-    launch(
-        multiply_kernel, (len(x),), x, weights.contiguous(), out, *x.stride(), **_sizes(x.shape[1])
-    )
+def forward(x: Tensor, weights: Tensor, out_dtype: torch.dtype) -> Tensor:
+    out, (num_rows, width) = empty_product(x, weights, out_dtype), x.shape
+    launch(multiply_kernel, (num_rows,), x, weights.contiguous(), out, *x.stride(), **_sizes(width))
     return out
 
 
-def _backward_shapes(
+def empty_grads(
     grad: Tensor, x: Tensor | None, weights: Tensor, x_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor]:
     grad_x = grad.new_empty(grad.shape if x_dtype else 0, dtype=x_dtype)
     return grad_x, weights.new_empty(0 if x is None else weights.shape)
 
 
-@operator("multiply_backward", _backward_shapes)
-def _backward(
+def backward(
     grad: Tensor, x: Tensor | None, weights: Tensor, x_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor]:
     """With no ``x`` the weights get no gradient, and with no ``x_dtype`` ``x`` gets none."""
-    grad_x, grad_weights = _backward_shapes(grad, x, weights, x_dtype)
+    (grad_x, grad_weights), (num_rows, width) = empty_grads(grad, x, weights, x_dtype), grad.shape
     launch(
         multiply_backward_kernel,
-        (len(grad),),
+        (num_rows,),
         grad.contiguous(),
         None if x is None else x.contiguous(),
         weights.contiguous(),
         grad_x if x_dtype else None,
         None if x is None else grad_weights,
-        **_sizes(grad.shape[1]),
+        **_sizes(width),
     )
     return grad_x, grad_weights
-
-
-class FusedMultiply(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, out_dtype: torch.dtype) -> Tensor:
-        # Only the weights' gradient needs x.
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weights)
-        ctx.x_dtype = x.dtype if ctx.needs_input_grad[0] else None
-        return _forward(x, weights, out_dtype)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        x, weights = ctx.saved_tensors
-        grad_x, grad_weights = _backward(grad, x, weights, ctx.x_dtype)
-        return grad_x if ctx.x_dtype else None, None if x is None else grad_weights, None

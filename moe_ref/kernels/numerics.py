@@ -1,6 +1,6 @@
 """Arithmetic that gives the same answers on a GPU and in Triton's interpreter.
 
-The interpreter stores bf16 as integers and computes on them as such. So every kernel widens
+The interpreter stores bf16 as integers and computes on them as such. So every kernel casts
 what it loads to fp32, and multiplies and rounds through the two helpers here.
 """
 

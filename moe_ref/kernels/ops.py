@@ -1,97 +1,284 @@
-"""The Triton backend as a differentiable function."""
+"""The kernels as differentiable functions that ``torch.compile`` can hold.
 
+This is the only file that the backends import. Each stage gets an ``Operator`` for the compiler,
+and an ``autograd.Function`` that ties its forward pass to its backward pass.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_ref._compat import take_saved_tensors
+from moe_ref._tensors import cast, compute_dtype, is_traced, without_autocast
+from moe_ref.config import RouterConfig
+from moe_ref.kernels import fold, fp8, invariant_matmul, multiply, passes, top_k
 from moe_ref.kernels.decode import are_few
-from moe_ref.kernels.experts_op import backward_op, flatten, forward_op, fp8_forward, pack
-from moe_ref.kernels.passes import Inputs, Options
-from moe_ref.weights import ExpertWeights, LowRank, Projection, Quantized
+from moe_ref.kernels.inputs import OPTIONS_SCHEMA, flatten, unflatten
+from moe_ref.weights import ExpertWeights
 
 # Row numbers are int32, with room to spare. Offsets into the rows are 64-bit.
 _MAX_SLOTS = 2**30
 
 
-def run_kernels(
-    x: Tensor,
-    expert_ids: Tensor,
-    weights: Tensor,
-    experts: ExpertWeights,
-    contributors: int = 0,
-    in_fp8: bool = False,
+class Operator:
+    """A function that launches kernels, registered with PyTorch as ``moe_ref::name``.
+
+    ``empty`` takes the same arguments, and returns the outputs unfilled. Without a ``schema``,
+    PyTorch reads one from the function's annotations.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        empty: Callable[..., Any],
+        schema: str | None = None,
+    ) -> None:
+        @functools.wraps(function)
+        def dispatched(*arguments: Any) -> Any:
+            # The function may take a tensor out of a list, which the dispatcher reads afterwards.
+            copies = [each[:] if isinstance(each, list) else each for each in arguments]
+            x = arguments[0][0] if isinstance(arguments[0], list) else arguments[0]
+            return _on_device_of(x, function)(*copies)
+
+        self.function = function
+        self.registered = torch.library.custom_op(
+            f"moe_ref::{name}", dispatched, mutates_args=(), schema=schema
+        )
+        self.registered.register_fake(empty)
+
+    def on(self, x: Tensor) -> Callable[..., Any]:
+        """Return what to call for an input like ``x``.
+
+        Only tracing goes through PyTorch's dispatcher. An eager call skips it, because in
+        decoding the dispatcher would take as long as the kernels do.
+        """
+        return self.registered if is_traced(x) else _on_device_of(x, self.function)
+
+
+def _on_device_of(x: Tensor, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Triton launches on the current GPU, which need not be the one that holds ``x``."""
+    if not x.is_cuda or x.get_device() == torch.cuda.current_device():
+        return function
+
+    def on_device(*arguments: Any) -> Any:
+        with torch.cuda.device_of(x):
+            return function(*arguments)
+
+    return on_device
+
+
+def _first_derivatives_only(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """``once_differentiable``, whose cost is paid only when backward records a graph."""
+    refusing = once_differentiable(backward)
+    return lambda *arguments: (refusing if torch.is_grad_enabled() else backward)(*arguments)
+
+
+# The experts
+
+_EXPERTS_FORWARD = Operator(
+    "experts_forward",
+    passes.forward,
+    passes.empty_outputs,
+    f"(Tensor?[] tensors, bool training, {OPTIONS_SCHEMA}) -> Tensor[]",
+)
+_EXPERTS_BACKWARD = Operator(
+    "experts_backward",
+    passes.backward,
+    passes.empty_grads,
+    f"(Tensor dy, Tensor?[] tensors, Tensor[] saved, bool[] needs, {OPTIONS_SCHEMA}) -> Tensor[]",
+)
+
+
+def fused_experts(
+    x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, contributors: int = 0
 ) -> Tensor:
-    """``apply_experts`` on checked inputs. With ``contributors``, exact mode's ``[C, T, D]``."""
+    """The ``triton`` backend. With ``contributors``, it returns exact mode's ``[C, T, D]``."""
+    _check_size(expert_ids)
+    rows, hidden_size = cast(x, compute_dtype(x)), x.shape[1]
+    tensors, options = flatten(rows, expert_ids, weights, experts, contributors)
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        y = _FusedExperts.apply(options, *tensors)
+    else:
+        (y,) = _EXPERTS_FORWARD.on(x)(tensors, False, *options)
+    if hidden_size % 8:  # The rows were padded.
+        y = y[..., :hidden_size].clone()
+    return cast(y, x.dtype)
+
+
+def fp8_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
+    """The ``triton_fp8`` backend. It runs eagerly and without gradients, so it has no operator."""
+    _check_size(expert_ids)
+    if are_few(expert_ids, experts.num_experts):  # A few tokens only wait for the weights.
+        return fused_experts(x, expert_ids, weights, experts)
+    tensors, options = flatten(x.to(compute_dtype(x)), expert_ids, weights, experts)
+    return _on_device_of(x, fp8.forward)(unflatten(tensors, *options)).to(x.dtype)
+
+
+def _check_size(expert_ids: Tensor) -> None:
     if (num_slots := expert_ids.numel()) > _MAX_SLOTS:
         raise ValueError(f"backend='triton' takes at most T * K = {_MAX_SLOTS}, got {num_slots}")
-    gate_up, *gate_up_lora = _factors(experts.gate_up)
-    down, *down_lora = _factors(experts.down)
-    given = (gate_up, down, experts.gate_up_bias, experts.down_bias, *gate_up_lora, *down_lora)
-    cast: list[Any] = [
-        p.to(x.dtype) if isinstance(p, Tensor) and p.dtype != x.dtype else p for p in given
-    ]
-    inputs = Inputs(x, expert_ids, weights, *cast)
-    _, hidden_size, expert_size = down.shape
-    if hidden_size % 8 or expert_size % 8:
-        inputs = _pad_sizes(inputs, experts.interleaved)
-
-    chosen = Options(experts.activation, experts.interleaved, contributors)  # type: ignore[arg-type]
-    if in_fp8 and not are_few(expert_ids, down.shape[0]):  # a few tokens only wait for the weights
-        return fp8_forward(inputs, chosen)
-    options, (tensors, packing) = pack(chosen), flatten(inputs)
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        y = _FusedExperts.apply((*options, packing), *tensors)
-    else:
-        (y,) = forward_op(tensors, False, *options, packing)
-    return y[..., :hidden_size].clone() if hidden_size % 8 else y
 
 
 class _FusedExperts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: Any, *inputs: Any) -> Tensor:
-        name, numbers, interleaved, contributors, packing = ctx.options = options
-        y, *kept = forward_op(list(inputs), True, name, numbers, interleaved, contributors, packing)
-        ctx.save_for_backward(*inputs, *kept)
+    def forward(ctx: Any, options: tuple[Any, ...], *tensors: Any) -> Tensor:
+        y, tables, h = _EXPERTS_FORWARD.on(tensors[0])(list(tensors), True, *options)
+        ctx.save_for_backward(tables, h, *tensors)
+        ctx.options = options
         return y
 
     @staticmethod
-    @once_differentiable
+    @_first_derivatives_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        needed = list(ctx.needs_input_grad[1:])
-        # That list is the only reference to h, which can then be freed halfway.
-        found = backward_op([*take_saved_tensors(ctx), dy], needed, *ctx.options)
-        return None, *[found[sum(needed[:i])] if need else None for i, need in enumerate(needed)]
+        tensors, needs_grad = take_saved_tensors(ctx), list(ctx.needs_input_grad[1:])
+        # This list holds the only reference to h, which can therefore be freed halfway.
+        saved = [tensors.pop(0), tensors.pop(0)]
+        grads = list(_EXPERTS_BACKWARD.on(dy)(dy, tensors, saved, needs_grad, *ctx.options))
+        return None, *[grads.pop(0) if needs else None for needs in needs_grad]
 
 
-def _factors(weight: Projection) -> tuple[Tensor | Quantized, Tensor | None, Tensor | None]:
-    """W, A and B, with the scale taken into A and the rank padded to 16 bytes."""
-    if not isinstance(weight, LowRank):
-        return weight, None, None
-    a, b = weight.a if weight.scale == 1 else weight.a * weight.scale, weight.b
-    if more := -a.shape[1] % 8:
-        a, b = F.pad(a, (0, 0, 0, more)), F.pad(b, (0, more))
-    return weight.base, a, b
+# The router
 
 
-def _pad_sizes(inputs: Inputs, interleaved: bool) -> Inputs:
-    """Pad D and F with zeros to multiples of 8, so that rows start on 16-byte boundaries.
+def _fp32_logits(x: Tensor, weight: Tensor) -> Tensor:
+    with without_autocast(x):
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
 
-    This copies the weights. Published models never need it.
+
+def _empty_logits(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32)
+
+
+_LOGITS = Operator("router_logits", _fp32_logits, _empty_logits)
+_ROUTE_FORWARD = Operator(
+    "route_forward",
+    top_k.forward,
+    top_k.empty_choices,
+    f"(Tensor logits, Tensor? bias, int top_k, {top_k.WEIGHING_SCHEMA}, {top_k.GROUPS_SCHEMA})"
+    " -> Tensor[]",
+)
+_ROUTE_BACKWARD = Operator(
+    "route_backward",
+    top_k.backward,
+    top_k.empty_grad,
+    f"(Tensor logits, Tensor ids, Tensor dweights, ScalarType dtype, {top_k.WEIGHING_SCHEMA})"
+    " -> Tensor",
+)
+
+
+class TensorCoreLogits(torch.autograd.Function):
+    """fp32 logits from bf16 operands, with no fp32 copy of ``x``. The products are exact."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _LOGITS.on(x)(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        return _logits_backward(grad, x, weight, ctx.needs_input_grad)
+
+
+def _logits_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, needs_grad: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    grad = cast(grad, x.dtype)
+    return grad.mm(weight) if needs_grad[0] else None, grad.T.mm(x) if needs_grad[1] else None
+
+
+def fused_top_k(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, k: int, router: RouterConfig
+) -> Sequence[Tensor]:
+    """Return a ``Routing``'s ids, weights and kept, from fp32 logits ``x``.
+
+    Given a bf16 ``weight``, ``x`` holds the tokens, and their logits come back as well. One
+    node in the graph for both steps takes less of the host's time than two.
     """
-    _, hidden_size, expert_size = inputs.down.shape
+    weighing = (router.score, router.normalize, float(router.scale))
+    groups = (router.num_groups, router.top_groups, router.group_top_n)
+    run = _FusedTopK.apply if torch.is_grad_enabled() else _top_k
+    return run(x, weight, bias, k, weighing, groups)
 
-    def pad(tensor: Any, axes: str) -> Any:  # "H" is an axis that holds F or 2F
-        for axis, letter in enumerate(axes):
-            if tensor is not None and letter in "DFH":
-                size = hidden_size if letter == "D" else expert_size
-                pairs = 2 if letter == "H" and interleaved else 1
-                runs = tensor.movedim(axis, -1).unflatten(-1, (-1, pairs * size))
-                tensor = F.pad(runs, (0, pairs * (-size % 8))).flatten(-2).movedim(-1, axis)
-        return None if tensor is None else tensor.contiguous()
 
-    shapes = ("TD", "TK", "TK", "EHD", "EDF", "EH", "ED", "ErD", "EHr", "ErF", "EDr")
-    return Inputs(*[pad(tensor, axes) for tensor, axes in zip(inputs, shapes, strict=True)])
+def _top_k(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, k: int, weighing: Any, groups: Any
+) -> tuple[Tensor, ...]:
+    logits = x if weight is None else _LOGITS.on(x)(x, weight)
+    ids, weights, kept = _ROUTE_FORWARD.on(x)(logits, bias, k, *weighing, *groups)
+    return (ids, weights, kept) if weight is None else (ids, weights, kept, logits)
+
+
+class _FusedTopK(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Any, bias: Any, k: int, weighing: Any, groups: Any
+    ) -> tuple[Tensor, ...]:
+        found, ctx.weighing = _top_k(x, weight, bias, k, weighing, groups), weighing
+        ids, logits = found[0], x if weight is None else found[-1]
+        ctx.save_for_backward(x, weight, logits, ids)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)  # Or it would launch zeros for every unused result.
+        return found
+
+    @staticmethod
+    @_first_derivatives_only
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, weight, logits, ids = ctx.saved_tensors
+        dweights, dlogits = grads[1], None if weight is None else grads[-1]
+        if dweights is not None:
+            dtype = x.dtype if dlogits is None else logits.dtype
+            through_weights = _ROUTE_BACKWARD.on(x)(logits, ids, dweights, dtype, *ctx.weighing)
+            dlogits = through_weights if dlogits is None else dlogits + through_weights
+        if weight is None or dlogits is None:
+            return dlogits, None, None, None, None, None
+        return *_logits_backward(dlogits, x, weight, ctx.needs_input_grad), None, None, None, None
+
+
+# The router-weight multiply
+
+_MULTIPLY_FORWARD = Operator("multiply_forward", multiply.forward, multiply.empty_product)
+_MULTIPLY_BACKWARD = Operator("multiply_backward", multiply.backward, multiply.empty_grads)
+
+
+class FusedMultiply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, out_dtype: torch.dtype) -> Tensor:
+        # Only the weights' gradient needs x.
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weights)
+        ctx.x_dtype = x.dtype if ctx.needs_input_grad[0] else None
+        return _MULTIPLY_FORWARD.on(x)(x, weights, out_dtype)
+
+    @staticmethod
+    @_first_derivatives_only
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        x, weights = ctx.saved_tensors
+        grad_x, grad_weights = _MULTIPLY_BACKWARD.on(grad)(grad, x, weights, ctx.x_dtype)
+        return grad_x if ctx.x_dtype else None, None if x is None else grad_weights, None
+
+
+# Exact mode
+
+_FOLD = Operator("fused_fold", fold.forward, fold.empty_sum)
+_MATMUL = Operator("fixed_tile_matmul", invariant_matmul.product, invariant_matmul.empty_product)
+
+
+def fixed_tile_matmul(x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """``x @ weight.T`` with the same bits in any batch. ``InvariantLinear`` differentiates it."""
+    return _MATMUL.on(x)(x, weight, out_dtype)
+
+
+class FusedFold(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaves: Tensor, version: str) -> Tensor:
+        ctx.shape = leaves.shape
+        return _FOLD.on(leaves)(leaves, version)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.expand(ctx.shape), None

@@ -1,192 +1,188 @@
-"""The kernels in the order in which they run: forward, backward and decoding."""
+"""The experts' kernels in the order in which they run: forward, decoding and backward.
 
-from collections.abc import Collection
-from typing import Any, NamedTuple
+``tensors`` and ``options`` are the two results of ``inputs.flatten``.
+"""
+
+from collections.abc import Collection, Sequence
+from itertools import compress
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_ref._tensors import without_autocast
-from moe_ref.config import Activation
-from moe_ref.kernels.blocks import Adapter, is_transposed
+from moe_ref._tensors import cast, without_autocast
+from moe_ref.kernels.blocks import NO_ADAPTER, Adapter
 from moe_ref.kernels.combine import combine
-from moe_ref.kernels.decode import decode_projection
+from moe_ref.kernels.decode import are_few, decode_projection
+from moe_ref.kernels.dequantize import dequantized
 from moe_ref.kernels.down_backward import down_backward
-from moe_ref.kernels.layout import Layout
+from moe_ref.kernels.inputs import TENSORS, Inputs, Linear, empty_grad, unflatten
+from moe_ref.kernels.launch import aligned
+from moe_ref.kernels.layout import Tables, rows_for, sort_slots, table_sizes
 from moe_ref.kernels.matmul import grouped_matmul
-from moe_ref.kernels.packed import widened
 from moe_ref.kernels.rows import SortedRows
 from moe_ref.kernels.sorted_copy import sorted_rows
 from moe_ref.kernels.tiling import Target
 from moe_ref.kernels.up import up_projection
 from moe_ref.kernels.weight_grad import weight_grad
-from moe_ref.weights import Quantized
 
 
-class Inputs(NamedTuple):
-    """The tensors of ``apply_experts``. Gradients come back under the same names."""
+def forward(tensors: Sequence[Any], training: bool, *options: Any) -> list[Tensor]:
+    """Return the output. For ``training``, also return the layout's tables and ``h``."""
+    inputs = unflatten(tensors, *options)
+    x, expert_ids, weights, gate_up, down, activation, interleaved, contributors = inputs
+    if x.numel() == 0:
+        return empty_outputs(tensors, training, *options)
+    num_experts, width, _ = gate_up.weight.shape
+    target = Target.of(x, expert_ids.dtype, weights.dtype, exact=contributors > 0)
+    # Exact mode never decodes, because a token must meet the same tiles in every batch.
+    may_decode = not training and not contributors and gate_up.a is None and down.a is None
+    if may_decode and are_few(expert_ids, num_experts):
+        return [_decode(inputs, target)]
 
-    x: Tensor
-    expert_ids: Tensor
-    weights: Tensor
-    gate_up: Tensor | Quantized  # a packed weight is wide only during the kernel that reads it
-    down: Tensor | Quantized
-    gate_up_bias: Tensor | None = None
-    down_bias: Tensor | None = None
-    gate_up_a: Tensor | None = None  # LoRA's factors, with the scale taken into a
-    gate_up_b: Tensor | None = None
-    down_a: Tensor | None = None
-    down_b: Tensor | None = None
+    layout = sort_slots(expert_ids, num_experts, target)
+    h = x.new_empty(layout.num_rows, width) if training else None
+    rows = sorted_rows(x, layout.memory, layout, target, width)
 
+    low_rank = None if gate_up.a is None else grouped_matmul(rows, gate_up.a, layout, target)
+    weight, adapter = dequantized(gate_up.weight, layout, target), Adapter(low_rank, gate_up.b)
+    rows = SortedRows(
+        up_projection(
+            rows, weight, layout, target, adapter, gate_up.bias, h, activation, interleaved
+        )
+    )
+    del weight  # A dequantised weight is large, so only one exists at a time.
 
-class Options(NamedTuple):
-    activation: Activation
-    interleaved: bool = False
-    contributors: int = 0  # exact mode's C, which makes the output [C, T, D]
+    low_rank = None if down.a is None else grouped_matmul(rows, down.a, layout, target)
+    weight, adapter = dequantized(down.weight, layout, target), Adapter(low_rank, down.b)
+    outputs = grouped_matmul(rows, weight, layout, target, adapter, down.bias)
+    del weight, rows
 
-
-def forward(
-    inputs: Inputs, options: Options, layout: Layout, target: Target, h: Tensor | None
-) -> Tensor:
-    """Return the output, and fill ``h`` if there is one. Backward needs that and the layout."""
-    on = (layout, target)
-    x = sorted_rows(inputs.x, layout.token_of_row, layout, inputs.gate_up.shape[1])
-    lora = _adapter(x, inputs.gate_up_a, inputs.gate_up_b, *on)
-    gate_up = widened(inputs.gate_up, inputs.x, layout)
-    a = SortedRows(up_projection(x, gate_up, *on, lora, inputs.gate_up_bias, h, *options[:2]))
-    del x, gate_up
-    lora = _adapter(a, inputs.down_a, inputs.down_b, *on)
-    rows = grouped_matmul(a, widened(inputs.down, inputs.x, layout), *on, lora, inputs.down_bias)
-    ids, weights, num_experts = inputs.expert_ids, inputs.weights, layout.num_experts
-    return combine(rows, ids, layout.row_of_slot, weights, num_experts, options.contributors)
+    y = combine(outputs, expert_ids, weights, layout, target, num_experts, contributors)
+    return [y] if h is None else [y, layout.memory, h]
 
 
-def decode(inputs: Inputs, options: Options, target: Target) -> Tensor:
-    x, ids, weights, gate_up, down, gate_up_bias, down_bias = inputs[:7]
-    a = decode_projection(x, ids, gate_up, gate_up_bias, target, *options[:2])
-    rows = decode_projection(a, ids, down, down_bias, target)
-    return combine(rows, ids, None, weights, down.shape[0])
+def _decode(inputs: Inputs, target: Target) -> Tensor:
+    x, expert_ids, weights, gate_up, down, activation, interleaved, _ = inputs
+    a = decode_projection(
+        x, expert_ids, gate_up.weight, gate_up.bias, target, activation, interleaved
+    )
+    outputs = decode_projection(a, expert_ids, down.weight, down.bias, target)
+    return combine(outputs, expert_ids, weights, None, target, down.weight.shape[0])
 
 
 def backward(
-    dy: Tensor,
-    inputs: Inputs,
-    options: Options,
-    layout: Layout,
-    target: Target,
-    kept: list[Tensor],
-    needed: Collection[str],
-) -> dict[str, Tensor]:
-    """Return the ``needed`` gradients. The others cost nothing.
+    dy: Tensor, tensors: Sequence[Any], saved: list[Tensor], needs_grad: list[bool], *options: Any
+) -> list[Tensor]:
+    """Return a gradient for each of the ``tensors`` that needs one. The others cost nothing.
 
-    Each large tensor is let go before the next is made: ``h``, which is taken out of ``kept``,
-    then ``dh``. The weights' gradients come last, when the least is left.
+    Each large tensor is freed before the next is made: first ``h``, which is taken out of the list
+    ``saved``, and then ``dh``. The weights' gradients come last, when the least is left.
     """
-    ids, weights, down = inputs.expert_ids, inputs.weights, inputs.down
-    on = (layout, target)
-    dy_matrix, dy_tokens = _rows_of_dy(dy, ids, layout)
-    dy_rows = sorted_rows(dy_matrix, dy_tokens, layout, down.shape[2])
-    lora = _adapter(dy_rows, _transposed(inputs.down_b), _transposed(inputs.down_a), *on)
-    need_a = any(name in needed for name in ("down", "down_a", "down_b"))
+    if dy.numel() == 0:
+        return [grad.zero_() for grad in empty_grads(dy, tensors, saved, needs_grad)]
+    inputs, needed = unflatten(tensors, *options), list(compress(TENSORS, needs_grad))
+    x, expert_ids, weights, _, down, activation, interleaved, _ = inputs
+    num_experts, _, expert_size = down.weight.shape
+    layout = Tables.inside(aligned(saved[0]), table_sizes(expert_ids.numel(), num_experts))
+    target = Target.of(x, expert_ids.dtype, weights.dtype, backward=True)
+
+    dy, dy_tokens = _rows_of_dy(dy, expert_ids, layout)
+    dy_rows = sorted_rows(dy, dy_tokens, layout, target, expert_size)
+    adapter = _transposed_adapter(dy_rows, down, layout, target)
     dh, weighted_a, dweights = down_backward(
         dy_rows,
-        widened(down, inputs.x, layout),
-        *on,
-        lora,
-        kept.pop(),
+        dequantized(down.weight, layout, target),
+        layout,
+        target,
+        adapter,
+        aligned(saved.pop()),
         weights,
-        *options[:2],
-        need_a,
+        activation,
+        interleaved,
+        need_weighted_a="down" in needed or "down_a" in needed or "down_b" in needed,
     )
-    grads = _through_gate_up(SortedRows(dh), inputs, needed, *on)
+    grads = _gate_up_backward(SortedRows(dh), inputs, needed, layout, target)
     del dh
 
     if weighted_a is not None:
-        tensors = {"down": down, "down_a": inputs.down_a, "down_b": inputs.down_b}
-        grads |= _weight_grads(dy_rows, SortedRows(weighted_a), lora, tensors, needed, *on)
+        rows = SortedRows(weighted_a)
+        grads |= _weight_grads("down", down, dy_rows, rows, adapter, needed, layout, target)
     if "down_bias" in needed:
-        grads["down_bias"] = _bias_grad(dy_rows, weights, *on)
+        grads["down_bias"] = _bias_grad(dy_rows, weights, layout, target)
     if "weights" in needed:
-        if inputs.down_bias is not None:
-            dweights += _through_bias(dy_matrix, ids, inputs.down_bias)
-        grads["weights"] = dweights.to(weights.dtype)
-    return grads
+        if down.bias is not None:
+            dweights += _through_bias(dy, expert_ids, down.bias)
+        grads["weights"] = cast(dweights, weights.dtype)
+    return [grads[name] for name in needed]
 
 
-def _through_gate_up(
-    dh: SortedRows, inputs: Inputs, needed: Collection[str], layout: Layout, target: Target
+def _gate_up_backward(
+    dh: SortedRows, inputs: Inputs, needed: Collection[str], layout: Tables, target: Target
 ) -> dict[str, Tensor]:
-    gate_up, a, b, on = inputs.gate_up, inputs.gate_up_a, inputs.gate_up_b, (layout, target)
-    lora, grads = _adapter(dh, _transposed(b), _transposed(a), *on), {}
+    """The gradients of ``x`` and of the first projection."""
+    x, gate_up, grads = inputs.x, inputs.gate_up, {}
+    adapter = _transposed_adapter(dh, gate_up, layout, target)
     if "x" in needed:
-        rows = grouped_matmul(dh, widened(gate_up, inputs.x, layout).mT, *on, lora)
-        grads["x"] = combine(rows, inputs.expert_ids, layout.row_of_slot, None, layout.num_experts)
-        del rows
-    width = gate_up.shape[1] if "gate_up" in needed else 0  # an adapter is never wide
-    x = sorted_rows(inputs.x, layout.token_of_row, layout, width)
-    tensors = {"gate_up": gate_up, "gate_up_a": a, "gate_up_b": b}
-    grads |= _weight_grads(dh, x, lora, tensors, needed, *on)
+        weight = dequantized(gate_up.weight, layout, target)
+        dx = grouped_matmul(dh, weight, layout, target, adapter, transposed=True)
+        del weight
+        grads["x"] = combine(dx, inputs.expert_ids, None, layout, target, layout.num_experts)
+        del dx
+    # An adapter's gradient is never wide enough to pay for a sorted copy of x.
+    width = gate_up.weight.shape[1] if "gate_up" in needed else 0
+    rows = sorted_rows(x, layout.memory, layout, target, width)
+    grads |= _weight_grads("gate_up", gate_up, dh, rows, adapter, needed, layout, target)
     if "gate_up_bias" in needed:
-        grads["gate_up_bias"] = _bias_grad(dh, torch.ones_like(inputs.weights), *on)
+        grads["gate_up_bias"] = _bias_grad(dh, None, layout, target)
     return grads
+
+
+def _transposed_adapter(
+    grad: SortedRows, linear: Linear, layout: Tables, target: Target
+) -> Adapter:
+    """The adapter's share of the input's gradient is ``(grad @ B) @ A``."""
+    if linear.a is None or linear.b is None:
+        return NO_ADAPTER
+    return Adapter(grouped_matmul(grad, linear.b, layout, target, transposed=True), linear.a.mT)
 
 
 def _weight_grads(
+    name: str,
+    linear: Any,  # a Linear, in which whatever needs a gradient is a tensor
     grad: SortedRows,
     rows: SortedRows,
-    lora: Adapter | None,  # holds grad @ B
-    tensors: dict[str, Any],  # W, A and B, by name
+    adapter: Adapter,  # its rows are grad @ B
     needed: Collection[str],
-    layout: Layout,
+    layout: Tables,
     target: Target,
 ) -> dict[str, Tensor]:
-    """The gradients of ``out = rows @ W.T + (rows @ A.T) @ B.T``."""
-    (w_name, w), (a_name, a), (b_name, b) = tensors.items()
-    on, grads = (layout, target), {}
-    if w is not None and w_name in needed:
-        grads[w_name] = weight_grad(grad, rows, *on, empty_grad(w))
-    if a is not None and lora is not None and a_name in needed:
-        grads[a_name] = weight_grad(SortedRows(lora.rows), rows, *on, empty_grad(a))
-    if a is not None and b is not None and b_name in needed:
-        narrow = SortedRows(grouped_matmul(rows, a, *on))
-        grads[b_name] = weight_grad(grad, narrow, *on, empty_grad(b))
+    """The gradients of W, A and B in ``out = rows @ W.T + (rows @ A.T) @ B.T``."""
+    grads = {}
+    if name in needed:
+        grads[name] = weight_grad(grad, rows, layout, target, empty_grad(linear.weight))
+    if adapter.rows is not None and f"{name}_a" in needed:
+        low_rank = SortedRows(adapter.rows)
+        grads[f"{name}_a"] = weight_grad(low_rank, rows, layout, target, empty_grad(linear.a))
+    if adapter.rows is not None and f"{name}_b" in needed:
+        low_rank = SortedRows(grouped_matmul(rows, linear.a, layout, target))
+        grads[f"{name}_b"] = weight_grad(grad, low_rank, layout, target, empty_grad(linear.b))
     return grads
 
 
-def _adapter(
-    rows: SortedRows, a: Tensor | None, b: Tensor | None, layout: Layout, target: Target
-) -> Adapter | None:
-    return None if a is None or b is None else Adapter(grouped_matmul(rows, a, layout, target), b)
-
-
-def _transposed(weight: Tensor | None) -> Tensor | None:
-    return None if weight is None else weight.mT
-
-
-def _by_row(values_TK: Tensor, layout: Layout) -> Tensor:
-    """Each row's slot's value. A row that is not in use gets some value, which nothing reads."""
-    return values_TK.flatten()[layout.slot_of_row.clamp(0, values_TK.numel() - 1)]
-
-
-def _bias_grad(grad: SortedRows, inputs_TK: Tensor, layout: Layout, target: Target) -> Tensor:
-    """A bias is a weight with one input. A block's rows need 16 bytes, so repeat it."""
-    like = grad.data
-    columns = _by_row(inputs_TK, layout).to(like.dtype)[:, None].repeat(1, 8)
-    out = like.new_empty(layout.num_experts, like.shape[1], 8)
-    return weight_grad(grad, SortedRows(columns), layout, target, out)[..., 0].contiguous()
-
-
-def _rows_of_dy(dy: Tensor, expert_ids: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """Flatten ``dy`` to a matrix, and say which of its rows each sorted row reads."""
-    if dy.ndim == 3 and dy.stride(0) == 0:  # every contributor has the same gradient
-        dy = dy[0]
-    if dy.ndim == 2:
-        return dy.contiguous(), layout.token_of_row
-    contributors, num_tokens, _ = dy.shape
-    owner = _by_row(expert_ids, layout).int() // (layout.num_experts // contributors)
-    shift = F.pad(num_tokens * owner, (0, len(layout.token_of_row) - len(owner)))
-    return dy.flatten(0, 1).contiguous(), layout.token_of_row + shift
+def _bias_grad(
+    grad: SortedRows, weights_TK: Tensor | None, layout: Tables, target: Target
+) -> Tensor:
+    """A bias is a weight with a single input, which is 1 or the slot's routing weight."""
+    like, repeats = grad.data, 8  # A row of a block has to fill 16 bytes.
+    if weights_TK is None:
+        inputs = like.new_ones(layout.num_rows, repeats)
+    else:
+        inputs = like.new_empty(layout.num_rows, repeats)
+        inputs.copy_(_by_row(weights_TK, layout)[:, None])
+    out = like.new_empty(layout.num_experts, like.shape[1], repeats)
+    return weight_grad(grad, SortedRows(inputs), layout, target, out)[..., 0].contiguous()
 
 
 def _through_bias(dy: Tensor, expert_ids: Tensor, down_bias: Tensor) -> Tensor:
@@ -196,13 +192,45 @@ def _through_bias(dy: Tensor, expert_ids: Tensor, down_bias: Tensor) -> Tensor:
     bias_CDE = down_bias.reshape(len(dy_CTD), -1, hidden_size).mT
     with without_autocast(dy):
         products_TE = (dy_CTD @ bias_CDE).transpose(0, 1).flatten(1)
-    picked_TK = products_TE.gather(1, ids.clamp(0, num_experts - 1))
-    return picked_TK.where((ids >= 0) & (ids < num_experts), 0)
+    in_range = ids.clamp(0, num_experts - 1)
+    return products_TE.gather(1, in_range).where(in_range == ids, 0)
 
 
-def empty_grad(like: Tensor) -> Tensor:
-    """A transposed weight gets a transposed gradient, or autograd would copy it."""
-    if like.ndim == 3 and is_transposed(like) and like.stride(-1) != 0:
-        _, height, width = like.shape
-        return like.new_empty_strided(like.shape, (height * width, 1, height))
-    return like.new_empty(like.shape)
+def _rows_of_dy(dy: Tensor, expert_ids: Tensor, layout: Tables) -> tuple[Tensor, Tensor]:
+    """Flatten ``dy`` to a matrix, and say which of its rows each sorted row reads."""
+    if dy.ndim == 3 and dy.stride(0) == 0:  # Every contributor has the same gradient.
+        dy = dy[0]
+    if dy.ndim == 2:
+        return aligned(dy), layout.memory
+    contributors, num_tokens, _ = dy.shape
+    owner = _by_row(expert_ids, layout).int() // (layout.num_experts // contributors)
+    tokens = layout.as_tensors().token_of_row
+    shift = F.pad(num_tokens * owner, (0, len(tokens) - len(owner)))
+    return aligned(dy.flatten(0, 1)), tokens + shift
+
+
+def _by_row(values_TK: Tensor, layout: Tables) -> Tensor:
+    """Each row's slot's value. A row that is not in use gets some value, which nothing reads."""
+    slots = layout.as_tensors().slot_of_row.clamp(0, values_TK.numel() - 1)
+    return torch.index_select(values_TK.flatten(), 0, slots)
+
+
+def empty_outputs(
+    tensors: Sequence[Any], training: bool, contributors: int, *options: Any
+) -> list[Tensor]:
+    """The results of :func:`forward`, unfilled."""
+    x, expert_ids, _, gate_up, *_ = tensors
+    num_experts, width, _ = gate_up.shape
+    y = x.new_empty((contributors, *x.shape) if contributors else x.shape)
+    if not training:
+        return [y]
+    num_slots = expert_ids.numel()
+    tables = x.new_empty(sum(table_sizes(num_slots, num_experts)), dtype=torch.int32)
+    return [y, tables, x.new_empty(rows_for(num_slots), width)]
+
+
+def empty_grads(
+    dy: Tensor, tensors: Sequence[Any], saved: list[Tensor], needs_grad: list[bool], *options: Any
+) -> list[Tensor]:
+    """The results of :func:`backward`, unfilled."""
+    return [empty_grad(tensor) for tensor in compress(tensors, needs_grad)]

@@ -9,25 +9,26 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from moe_ref.kernels.launch import Descriptor
 from moe_ref.kernels.numerics import round_to
 from moe_ref.kernels.tiling import Target
 
 
 def describe_rows(
     rows: Tensor | None, target: Target, height: int, width: int, halves: int = 1, at_once: int = 1
-) -> Tensor | TensorDescriptor | None:
-    """What a kernel takes to move blocks of ``rows``, ``[R, halves * W]``, ``at_once`` halves each.
+) -> Tensor | Descriptor | None:
+    """Return the kernel's argument for ``rows``, ``[R, halves * W]``: a descriptor, or a pointer.
 
-    The copy engine clips a block only at the edges of a tensor, and a span ends in the middle.
-    So it is shown every window of ``height`` rows, and uses the one that ends with the span.
+    A block is ``height`` by ``width``, taken from ``at_once`` of the halves. TMA clips a block
+    only at the edges of a tensor, but a span ends in the middle. So the descriptor lists every
+    window of ``height`` rows, and the kernel uses the window that ends where the span does.
     """
-    if rows is None or not target.card.copy_engine:
+    if rows is None or not target.gpu.has_tma:
         return rows
     num_rows, stride = rows.shape
     shape = [num_rows - height + 1, halves, height, stride // halves]
-    return TensorDescriptor(rows, shape, [stride, shape[3], stride, 1], [1, at_once, height, width])
+    return Descriptor(rows, shape, [stride, shape[3], stride, 1], [1, at_once, height, width])
 
 
 class SortedRows(NamedTuple):
@@ -127,7 +128,7 @@ def load_halves(
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The same block of both halves of ``[R, 2, WIDTH]``. The copy engine takes them in one go."""
+    """The same block of both halves of ``[R, 2, WIDTH]``. TMA fetches the two at once."""
     if isinstance(data, tl.tensor_descriptor):
         window, skip = _window(span, BLOCK_R)
         both = data.load([window, 0, skip, column]).reshape(2, BLOCK_R, BLOCK_C)

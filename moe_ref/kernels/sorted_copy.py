@@ -1,14 +1,17 @@
-"""For wide experts, the permutation as a copy of its own."""
+"""The permutation as a separate copy, which wide experts prefer to a gather in their matmul."""
+
+import functools
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_ref.kernels.hardware import ceil_div
-from moe_ref.kernels.launch import launch
-from moe_ref.kernels.layout import SPARE_ROWS, Layout
+from moe_ref.kernels.launch import LaunchPlan
+from moe_ref.kernels.layout import SPARE_ROWS, Layout, Tables
 from moe_ref.kernels.rows import SortedRows, load_rows, point_at
-from moe_ref.kernels.tiling import WIDE
+from moe_ref.kernels.tiling import WIDE, Target, ceil_div
+
+_BLOCK_R, _BLOCK_D = 8, 512
 
 
 @triton.jit
@@ -31,16 +34,23 @@ def copy_kernel(
     tl.store(pointers, block, mask=inside, eviction_policy="evict_first")
 
 
-def sorted_rows(x: Tensor, tokens: Tensor, layout: Layout, width: int) -> SortedRows:
-    """``x[tokens]``, for a matmul whose other operand has ``width`` columns.
+@functools.cache
+def _plan(target: Target, num_experts: int, hidden_size: int) -> LaunchPlan:
+    blocks = {"BLOCK_R": _BLOCK_R, "BLOCK_D": _BLOCK_D}
+    return LaunchPlan(copy_kernel, E=num_experts, D=hidden_size, FIRST=SPARE_ROWS, **blocks)
 
-    The wider that is, the more tiles gather each row, until one sorted copy is cheaper.
+
+def sorted_rows(
+    x: Tensor, tokens: Tensor, layout: Tables, target: Target, width: int
+) -> SortedRows:
+    """Return ``x[tokens]``, for a matmul whose other operand has ``width`` columns.
+
+    The more columns there are, the more tiles gather each row, until one sorted copy is cheaper.
     """
     if width < WIDE:
         return SortedRows(x, tokens)
     num_rows, hidden_size = layout.num_rows, x.shape[1]
-    out, height, band = x.new_empty(num_rows, hidden_size), 8, 512
-    grid = (ceil_div(num_rows - SPARE_ROWS, height), ceil_div(hidden_size, band))
-    sizes = {"E": layout.num_experts, "D": hidden_size, "BLOCK_R": height, "BLOCK_D": band}
-    launch(copy_kernel, grid, x, tokens, out, layout, FIRST=SPARE_ROWS, **sizes)
+    out = x.new_empty(num_rows, hidden_size)
+    grid = (ceil_div(num_rows - SPARE_ROWS, _BLOCK_R), ceil_div(hidden_size, _BLOCK_D), 1)
+    _plan(target, layout.num_experts, hidden_size).launch(grid, x, tokens, out, layout)
     return SortedRows(out)

@@ -5,6 +5,8 @@ holds a block of gate columns beside the matching up columns, so the activation 
 registers.
 """
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,17 +15,17 @@ from moe_ref.config import Activation
 from moe_ref.kernels.activation import curve, gated
 from moe_ref.kernels.blocks import (
     Adapter,
-    describe_adapter,
-    describe_weight,
+    Geometry,
+    MatmulPlan,
+    adapter_form,
+    geometry,
     locate,
     multiply,
     split_columns,
 )
-from moe_ref.kernels.hardware import ceil_div
-from moe_ref.kernels.launch import launch
-from moe_ref.kernels.layout import Layout, read_tile
+from moe_ref.kernels.layout import Layout, Tables, read_tile
 from moe_ref.kernels.rows import SortedRows, describe_rows, store_rows
-from moe_ref.kernels.tiling import Target, up_tiles
+from moe_ref.kernels.tiling import Target, widest_tiles
 
 
 @triton.jit
@@ -96,41 +98,62 @@ def _finish(
     return h
 
 
+@functools.cache
+def _plan(
+    target: Target,
+    weight: Geometry,
+    lora_weight: Geometry | None,
+    gathers: bool,
+    activation: Activation,
+    interleaved: bool,
+    has_bias: bool,
+    saves_h: bool,
+) -> MatmulPlan:
+    (_, width, _), _ = weight
+    halves = 2 if activation.gated and not interleaved else 1  # Interleaved rows load as one run.
+    return MatmulPlan(
+        up_kernel,
+        target,
+        widest_tiles(target, width, adapted=lora_weight is not None),
+        weight,
+        halves,
+        LORA=adapter_form(lora_weight, target, halves),
+        F=width // 2 if activation.gated else width,
+        ACT=activation,
+        INTERLEAVED=interleaved,
+        FLATTEN=target.gpu.has_tma and not gathers and lora_weight is None,
+    )
+
+
 def up_projection(
     x: SortedRows,
     weight: Tensor,
-    layout: Layout,
+    layout: Tables,
     target: Target,
-    adapter: Adapter | None,
+    adapter: Adapter,
     bias: Tensor | None,
     h_out: Tensor | None,
     activation: Activation,
     interleaved: bool,
 ) -> Tensor:
     """Return ``a`` (``[R, F]``), and fill ``h_out`` (``[R, 2F]``, gate first) if there is one."""
-    width, halves = weight.shape[1], 2 if activation.gated else 1
-    tiles = up_tiles(target, width, adapter is not None)
-    a = weight.new_empty(layout.num_rows, width // halves)
-    if bias is not None:
-        bias = (bias.unflatten(1, (-1, 2)).mT if interleaved else bias).contiguous()
-    described, form = describe_weight(weight, target, tiles, 1 if interleaved else halves)
-    *lora, lora_form = describe_adapter(adapter, target, form.halves)
-    launch(
-        up_kernel,
-        tiles.grid(target, layout.most_tiles * ceil_div(width, tiles.n)),
+    lora, gathers = geometry(adapter.weight), x.tokens is not None
+    has_bias, saves_h = bias is not None, h_out is not None
+    plan = _plan(
+        target, geometry(weight), lora, gathers, activation, interleaved, has_bias, saves_h
+    )
+    tiles, halves = plan.tiles, 2 if activation.gated else 1
+    a = weight.new_empty(layout.num_rows, weight.shape[1] // halves)
+    if bias is not None and interleaved:
+        bias = bias.unflatten(1, (-1, 2)).mT.contiguous()
+    plan.launch(
+        plan.grid(layout),
         *x.arguments(target, tiles.m, tiles.k),
-        described,
-        *lora,
+        plan.describe_weight(weight),
+        *adapter,
         bias,
         describe_rows(h_out, target, tiles.m, tiles.n // 2, halves),
         describe_rows(a, target, tiles.m, tiles.n // 2),
         layout,
-        FORM=form,
-        LORA=lora_form,
-        F=width // halves,
-        ACT=activation,
-        INTERLEAVED=interleaved,
-        FLATTEN=target.card.copy_engine and x.tokens is None and adapter is None,
-        **tiles.options(),
     )
     return a

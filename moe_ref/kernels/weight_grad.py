@@ -5,18 +5,19 @@ a whole tile, which needs no atomics, and the busiest experts go first, so that 
 left running alone at the end.
 """
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_ref.kernels.blocks import is_transposed, locate, split_columns
-from moe_ref.kernels.hardware import ceil_div
-from moe_ref.kernels.launch import launch
-from moe_ref.kernels.layout import Layout
+from moe_ref.kernels.launch import Descriptor, LaunchPlan
+from moe_ref.kernels.layout import Layout, Tables
 from moe_ref.kernels.numerics import dot, round_to
 from moe_ref.kernels.rows import SortedRows, load_rows, store_rows
-from moe_ref.kernels.tiling import SHORT_SUM, Target, weight_grad_tiles
+from moe_ref.kernels.tiling import SHORT_SUM, Target, Tiles, ceil_div, weight_grad_tiles
 
 
 @triton.jit
@@ -75,28 +76,11 @@ def _store(
         store_rows(out + expert.to(tl.int64) * M * N, (row, M - row), column, tile, N)
 
 
-def weight_grad(
-    left: SortedRows, right: SortedRows, layout: Layout, target: Target, out: Tensor
-) -> Tensor:
-    """Fill ``out`` (``[E, M, N]``, which may be a transposed view) and return it."""
-    if is_transposed(out):
-        weight_grad(right, left, layout, target, out.mT)
-        return out
-    num_experts, height, width = out.shape
-    gathers = (left.tokens is not None, right.tokens is not None)
-    short, long = weight_grad_tiles(target, width, gathers)
-    chosen = short if layout.num_rows <= SHORT_SUM * num_experts else long
-    for tiles in dict.fromkeys([short, long]):
-        # The other one gets no work, but is compiled now and not when the batch changes.
-        work = num_experts * ceil_div(height, tiles.m) * ceil_div(width, tiles.n)
-        block = [1, tiles.m, tiles.n // tiles.parts]
-        launch(
+class _Plan(LaunchPlan):
+    def __init__(self, target: Target, shape: torch.Size, tiles: Tiles) -> None:
+        num_experts, height, width = shape
+        super().__init__(
             weight_grad_kernel,
-            tiles.grid(target, work if tiles == chosen else 0),
-            *left.arguments(target, tiles.k, tiles.m),
-            *right.arguments(target, tiles.k, tiles.n),
-            TensorDescriptor.from_tensor(out, block) if target.card.copy_engine else out,
-            layout,
             E=num_experts,
             M=height,
             N=width,
@@ -104,5 +88,38 @@ def weight_grad(
             BLOCK_K=tiles.k,
             PARTS=tiles.parts,
             **tiles.options(),
+        )
+        num_tiles = num_experts * ceil_div(height, tiles.m) * ceil_div(width, tiles.n)
+        self.tiles, self.num_programs = tiles, min(num_tiles, tiles.programs * target.gpu.sms)
+
+
+@functools.cache
+def _plans(target: Target, shape: torch.Size, gathers: tuple[bool, bool]) -> tuple[_Plan, _Plan]:
+    """The plan for experts with few rows, and the plan for experts with many."""
+    short, long = weight_grad_tiles(target, shape[2], gathers)
+    for_short = _Plan(target, shape, short)
+    return for_short, for_short if long == short else _Plan(target, shape, long)
+
+
+def weight_grad(
+    left: SortedRows, right: SortedRows, layout: Tables, target: Target, out: Tensor
+) -> Tensor:
+    """Fill ``out`` (``[E, M, N]``, which may be a transposed view) and return it."""
+    if is_transposed(out):
+        weight_grad(right, left, layout, target, out.mT)
+        return out
+    shape = out.shape
+    short, long = _plans(target, shape, (left.tokens is not None, right.tokens is not None))
+    chosen, other = (short, long) if layout.num_rows <= SHORT_SUM * shape[0] else (long, short)
+    # The other plan gets no work. It is compiled now, so that no later batch has to wait for it.
+    for plan in (chosen,) if other is chosen or other.compiled_for else (chosen, other):
+        tiles = plan.tiles
+        block = [1, tiles.m, tiles.n // tiles.parts]
+        plan.launch(
+            (plan.num_programs if plan is chosen else 0, 1, 1),
+            *left.arguments(target, tiles.k, tiles.m),
+            *right.arguments(target, tiles.k, tiles.n),
+            Descriptor(out, shape, out.stride(), block) if target.gpu.has_tma else out,
+            layout,
         )
     return out

@@ -1,4 +1,7 @@
-"""The three modules of a layer in exact mode. A compiler would fuse them, and change their bits."""
+"""The three modules of a layer in exact mode.
+
+They always run eagerly, because a compiler would fuse their operations and so change their bits.
+"""
 
 from typing import Any
 
@@ -6,21 +9,51 @@ import torch
 from torch import Tensor
 
 from moe_ref._compat import as_result
-from moe_ref._tensors import INTEGERS, check_tensor, compute_dtype
+from moe_ref._tensors import INTEGERS, check_tensor, compute_dtype, keep_eager
 from moe_ref.activations import apply_activation
-from moe_ref.backends.exact import (
-    exact_backend,
-    exact_dtype,
-    exact_linear,
-    expert_leaves,
-    fold_leaves,
-)
+from moe_ref.backends.exact_stages import exact_linear, expert_leaves, fold_leaves
+from moe_ref.backends.expert_block import check_slots
+from moe_ref.backends.table import uses_kernels
 from moe_ref.config import Exact, MoEConfig
+from moe_ref.fold import FOLD_DTYPES
 from moe_ref.invariant import in_tiles
-from moe_ref.layer.experts import Experts, SharedExpert, check_call, check_input
+from moe_ref.layer.experts import Experts, SharedExpert, check_experts, check_input
 from moe_ref.layer.router import Router
-from moe_ref.layer.transport import as_written
 from moe_ref.routing import Routing, route
+
+
+def check_exact(exact: Exact, config: MoEConfig, backend: str) -> None:
+    """Refuse whatever would let one token's result depend on another."""
+    if config.num_experts % exact.contributors:
+        raise ValueError(
+            f"contributors must divide num_experts={config.num_experts}, got {exact.contributors}"
+        )
+    if config.capacity_factor is not None:
+        raise ValueError(
+            "exact mode needs capacity_factor=None, since a drop depends on the other tokens, "
+            f"got {config.capacity_factor}"
+        )
+    if config.router.selection != "top_k":
+        raise ValueError(
+            "exact mode needs selection='top_k', since an expert's choice depends on the other "
+            f"tokens, got {config.router.selection!r}"
+        )
+    if backend not in ("auto", "triton", "reference"):
+        raise ValueError(
+            "exact mode needs backend 'auto', 'triton' or 'reference', since the library may "
+            f"tile a matmul by its number of rows, got {backend!r}"
+        )
+
+
+def exact_dtype(x: Tensor, exact: Exact) -> torch.dtype:
+    """The dtype of the leaves: that of ``x``, or autocast's."""
+    dtype = compute_dtype(x)
+    if dtype not in FOLD_DTYPES[exact.fold]:
+        takes = "; ".join(f"{name!r} takes {list(kinds)}" for name, kinds in FOLD_DTYPES.items())
+        raise TypeError(
+            f"x must have a dtype that fold={exact.fold!r} takes ({takes}), got {dtype}"
+        )
+    return dtype
 
 
 class ExactRouter(Router):
@@ -29,7 +62,7 @@ class ExactRouter(Router):
         self.exact = exact
 
     def select(self, x: Tensor, token_mask: Tensor | None, expert_ids: Tensor | None) -> Routing:
-        return as_written(self._select)(x, token_mask, expert_ids)
+        return keep_eager(self._select)(x, token_mask, expert_ids)
 
     def _select(self, x: Tensor, token_mask: Tensor | None, expert_ids: Tensor | None) -> Routing:
         config, weight = self.config, self.weight
@@ -59,11 +92,12 @@ class ExactExperts(Experts):
         self.sharded = False  # set by shard_experts
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        return as_written(self._run)(x, expert_ids, weights)
+        return keep_eager(self._run)(x, expert_ids, weights)
 
     def _run(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         experts = self.weights()
-        check_call(x, expert_ids, weights, experts)
+        check_slots(x, expert_ids, weights)
+        check_experts(x, experts)
         rows, held = x.to(exact_dtype(x, self.exact)), experts.num_experts // self.experts_per_leaf
         leaves = expert_leaves(rows, expert_ids, weights, experts, held, self.backend)
         y = leaves if self.sharded else fold_leaves(leaves, self.exact.fold, self.backend)
@@ -71,12 +105,12 @@ class ExactExperts(Experts):
 
     def backend_taken(self) -> str:
         weight = next(self.parameters())
-        return f"({exact_backend('auto', weight.device, weight.dtype)})"
+        return "(triton)" if uses_kernels("auto", weight.device, weight.dtype) else "(reference)"
 
 
 class ExactSharedExpert(SharedExpert):
     def forward(self, x: Tensor) -> Tensor:
-        return as_written(self._run)(x)
+        return keep_eager(self._run)(x)
 
     def _run(self, x: Tensor) -> Tensor:
         first_proj, down_proj, _, _ = self.tensors()

@@ -1,6 +1,5 @@
 """The parameters of the routed experts and of the shared expert."""
 
-from collections import deque
 from typing import Any
 
 import torch
@@ -9,14 +8,15 @@ from torch import Tensor, nn
 
 from moe_ref._tensors import autocast_dtype, check_tensor, values_are_readable
 from moe_ref.activations import apply_activation
-from moe_ref.backends.choice import choose_backend
-from moe_ref.backends.experts import check_expert_inputs, run_experts
+from moe_ref.backends.expert_block import check_slots
 from moe_ref.backends.sparse import run_filled_slots
+from moe_ref.backends.table import ExpertBlock, choose_backend, expert_block
 from moe_ref.config import Activation, MoEConfig
 from moe_ref.weights import ExpertWeights
 from moe_ref.weights.parameter import unwrap
 
-_PASSED: deque[tuple[Any, ...]] = deque(maxlen=4)
+# For each kind of call that has passed its checks, the function that runs it.
+_KNOWN_CALLS: dict[tuple[Any, ...], ExpertBlock] = {}
 
 
 def local_part(tensor: Any) -> Any:
@@ -26,7 +26,7 @@ def local_part(tensor: Any) -> Any:
 
 @torch.no_grad()
 def init_like_linear(weight: Tensor) -> None:
-    """``nn.Linear``'s rule. Its own initialiser would count a stack of experts as one fan-in."""
+    """Follow ``nn.Linear``, whose own initialiser would take a stack of experts for one matrix."""
     bound = weight.shape[-1] ** -0.5
     nn.init.uniform_(local_part(weight), -bound, bound, generator=_shard_generator(weight))
 
@@ -90,10 +90,11 @@ class Experts(_TwoProjections):
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         """:func:`~moe_ref.apply_experts` with these experts. An id out of range is empty."""
         experts = self.weights()
-        check_call(x, expert_ids, weights, experts)
-        mostly_empty = expert_ids.shape[1] > self.top_k and values_are_readable(expert_ids)
-        run = run_filled_slots if mostly_empty else run_experts
-        return run(x, expert_ids, weights, experts, self.backend)
+        check_slots(x, expert_ids, weights)
+        run = _checked_expert_block(self.backend, x, experts)
+        if expert_ids.shape[1] > self.top_k and values_are_readable(expert_ids):
+            return run_filled_slots(run, x, expert_ids, weights, experts)  # Most may be empty.
+        return run(x, expert_ids, weights, experts)
 
     def backend_taken(self) -> str:
         """The backend that a call would run, here and now, as ``repr`` shows it."""
@@ -127,26 +128,36 @@ class SharedExpert(_TwoProjections):
         return y.to(x.dtype)
 
 
-def check_call(x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights) -> None:
-    """A call that is just like a recent one needs no second look."""
-    kinds: tuple[Any, ...] = ()
-    if not torch.compiler.is_compiling():
-        tensors = (x, expert_ids, weights, *experts[:4])
-        found = [
-            (t.shape, t.dtype, t.device) if isinstance(t, Tensor) else type(t) for t in tensors
-        ]
-        kinds = (*found, experts.activation, isinstance(x, Tensor) and autocast_dtype(x))
-        if kinds in tuple(_PASSED):  # a copy, as another thread may add to it
-            return
-    if isinstance(experts.down, Tensor):  # a packed weight widens to any dtype
+def _checked_expert_block(backend: str, x: Tensor, experts: ExpertWeights) -> ExpertBlock:
+    """Check ``experts`` against ``x`` and choose the backend, once for each kind of call.
+
+    The two would take a tenth of a small layer's time, and neither depends on the number of tokens.
+    """
+    gate_up, down, gate_up_bias, down_bias, activation, _ = experts
+    kind = None
+    is_plain = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
+    if is_plain and not torch.compiler.is_compiling():
+        parameters = (gate_up, down, gate_up_bias, down_bias)
+        kinds = [None if p is None else (p.shape, p.dtype, p.device) for p in parameters]
+        modes = (torch.is_grad_enabled(), autocast_dtype(x))
+        kind = (backend, x.shape[1], x.dtype, x.device, activation, *modes, *kinds)
+        if (run := _KNOWN_CALLS.get(kind)) is not None:
+            return run
+    check_experts(x, experts)
+    run = expert_block(backend, x, experts)
+    if kind is not None:
+        _KNOWN_CALLS[kind] = run
+    return run
+
+
+def check_experts(x: Tensor, experts: ExpertWeights) -> None:
+    if isinstance(experts.down, Tensor):  # A quantised weight is dequantised to any dtype.
         check_input(x, experts.down)
-    check_expert_inputs(x, expert_ids, weights, experts)
-    if kinds and isinstance(experts.gate_up, Tensor) and isinstance(experts.down, Tensor):
-        _PASSED.appendleft(kinds)
+    experts.check(x, out_size=x.shape[1])
 
 
 def check_input(x: Tensor, weight: Any) -> None:
-    """In a module, it is ``x`` that has to suit the weights."""
+    """Blame ``x`` for a mismatch, because a module's weights decide the dtype and the device."""
     if not isinstance(x, Tensor) or x.dtype != weight.dtype or x.device != weight.device:
         check_tensor("x", x, None, None, weight.device)
         check_tensor("x", x, None, None if autocast_dtype(x) else (weight.dtype,))

@@ -6,18 +6,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from moe_ref._checks import check_choice, check_type
-from moe_ref._tensors import FLOATS, INTEGERS, check_tensor
-from moe_ref.backends.choice import BACKENDS
-from moe_ref.backends.exact import check_exact
+from moe_ref._tensors import FLOATS, INTEGERS, check_tensor, keep_eager, values_are_readable
+from moe_ref.backends.table import BACKENDS
 from moe_ref.config import Exact, MoEConfig
-from moe_ref.layer.exact import ExactExperts, ExactRouter, ExactSharedExpert
+from moe_ref.layer.exact import ExactExperts, ExactRouter, ExactSharedExpert, check_exact
 from moe_ref.layer.experts import Experts, SharedExpert, experts_inside
 from moe_ref.layer.router import Router
-from moe_ref.layer.tokens import Tokens, hold_to_contract
-from moe_ref.layer.transport import Local, Transport, as_written
+from moe_ref.layer.tokens import Tokens, check_and_limit
+from moe_ref.layer.transport import Local, Transport
 from moe_ref.routing import Routing
 from moe_ref.routing.load import count_slots, update_selection_bias
 from moe_ref.routing.losses import auxiliary_loss
@@ -113,22 +113,25 @@ class MoELayer(nn.Module):
                 count for nothing.
             expert_ids: ``[..., S, K]`` or ``[T, K]``. Use these experts, with fresh weights.
         """
-        config, transport = self.config, self._transport
+        config, router, transport = self.config, self.router, self._transport
         tokens = Tokens.of(x, token_ids, token_mask, expert_ids, config.hidden_size)
 
-        routing = self.router(tokens.x_TD, tokens.ids_T, tokens.mask_T, tokens.expert_ids_TK)
-        if type(self.router) not in (Router, ExactRouter):  # a user's own
-            routing = hold_to_contract(routing, tokens, config)
+        routing = router(tokens.x_TD, tokens.ids_T, tokens.mask_T, tokens.expert_ids_TK)
+        if type(router) not in (Router, ExactRouter):  # It is a custom router.
+            routing = check_and_limit(routing, tokens, config)
         routing = transport.admit(routing)
 
         def mix(x_TD: Tensor, ids_TK: Tensor, weights_TK: Tensor) -> Tensor:
-            sent = transport.dispatch(x_TD, ids_TK, weights_TK)  # on one rank, nothing moves
+            sent = transport.dispatch(x_TD, ids_TK, weights_TK)  # On one rank, nothing moves.
             # The shared expert needs no other rank, so it runs while the tokens travel.
             shared_TD = None if self.shared_expert is None else self.shared_expert(x_TD)
             y_TD = transport.combine(self.experts(*sent.wait()), sent)
             return y_TD if shared_TD is None else y_TD + tokens.without_padding(shared_TD)
 
-        y_TD = self._as_set_up(mix)(tokens.x_TD, routing.kept_ids, routing.weights)
+        run = mix if isinstance(transport, Local) else keep_eager(mix)  # It has collectives.
+        if self._recompute is not None:  # Activation checkpointing is on.
+            run = partial(self._recompute, run)
+        y_TD = run(tokens.x_TD, routing.kept_ids, routing.weights)
         load = count_slots(routing.expert_ids, config.num_experts)
         loss = auxiliary_loss(
             config.balance,
@@ -140,11 +143,6 @@ class MoELayer(nn.Module):
             by_sequence=tokens.by_sequence,
         )
         return MoEOutput(tokens.restore(y_TD), loss, routing, load)
-
-    def _as_set_up(self, mix: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """``mix``, kept out of a compiled graph if it has collectives, and maybe recomputed."""
-        mix = mix if isinstance(self._transport, Local) else as_written(mix)
-        return mix if self._recompute is None else partial(self._recompute, mix)
 
     @torch.no_grad()
     def update_bias(self, load: Tensor) -> None:
@@ -180,3 +178,40 @@ class MoELayer(nn.Module):
         return (
             shown if isinstance(self._transport, Local) else f"{shown}, sharded={self._transport}"
         )
+
+
+def checkpoint(
+    layer: MoELayer,
+    x: Tensor,
+    *,
+    use_reentrant: bool = False,
+    token_ids: Tensor | None = None,
+    token_mask: Tensor | None = None,
+    expert_ids: Tensor | None = None,
+) -> MoEOutput:
+    """Return ``layer(x, ...)``, but recompute the experts in backward instead of saving them.
+
+    The router runs once, outside the recomputed part. So backward sees the routing that forward
+    saw, and ``aux_loss`` keeps its gradient, which PyTorch's reentrant checkpoint would lose
+    inside a structured result.
+    """
+    check_type("layer", layer, MoELayer)
+    check_type("use_reentrant", use_reentrant, bool)
+    layer._recompute = partial(_recompute, use_reentrant) if torch.is_grad_enabled() else None
+    try:
+        # Through the layer's own call, so that its hooks run: FSDP gathers the weights in one.
+        return layer(x, token_ids, token_mask, expert_ids)
+    finally:
+        layer._recompute = None
+
+
+def _recompute(
+    use_reentrant: bool, mix: Callable[..., Tensor], x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    if use_reentrant and not weights.requires_grad:
+        # The reentrant form gives the experts no gradient unless one of its inputs needs one.
+        weights = weights.detach().requires_grad_()
+    # A wrapper around the experts may hold dropout, which must draw the same numbers again.
+    return torch.utils.checkpoint.checkpoint(
+        mix, x, ids, weights, use_reentrant=use_reentrant, preserve_rng_state=values_are_readable(x)
+    )

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moe_ref.backends.router import route_tokens
+from moe_ref.backends.fused_router import route_tokens
 from moe_ref.config import MoEConfig
 from moe_ref.layer.experts import init_like_linear
 from moe_ref.routing import Routing, drop_over_capacity

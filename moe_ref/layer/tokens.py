@@ -1,4 +1,4 @@
-"""A call's inputs, checked and flattened, and what a router owes them."""
+"""The checks around the router: on the layer's arguments, and on a custom router's result."""
 
 import math
 from dataclasses import replace
@@ -55,7 +55,7 @@ class Tokens(NamedTuple):
         return Tokens(x_TD, ids, mask, expert_ids, x.shape)
 
     def without_padding(self, y_TD: Tensor) -> Tensor:
-        """Zeros for padding, by selecting: its gradient may hold NaN."""
+        """Put zeros in the rows of padding. It selects, since their gradient may hold NaN."""
         return y_TD if self.mask_T is None else y_TD.where(self.mask_T[:, None], 0)
 
     def by_sequence(self, rows: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class Tokens(NamedTuple):
         return y_TD if len(self.shape) == 2 else as_result(y_TD, self.shape)
 
 
-def hold_to_contract(routing: Routing, tokens: Tokens, config: MoEConfig) -> Routing:
+def check_and_limit(routing: Routing, tokens: Tokens, config: MoEConfig) -> Routing:
     """Check what a user's router returned, and apply the mask and the capacity for it."""
     _check_routing(routing, tokens.x_TD, config.num_experts)
     ids_TK, logits_TE = (

@@ -1,9 +1,7 @@
 """How tokens reach the experts and come back. ``moe_ref.parallel`` has the other transport."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from moe_ref.routing import Routing
@@ -53,11 +51,3 @@ class Local:
 
     def pool(self, load: Tensor) -> Tensor:
         return load
-
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def as_written(fn: _Function) -> _Function:
-    """Keep ``torch.compile`` out of ``fn``, where fusing would change bits or hide a collective."""
-    return torch.compiler.disable(fn) if torch.compiler.is_compiling() else fn

@@ -19,7 +19,7 @@ from moe_ref._tensors import (
     check_tensor,
     empty_if_out_of_range,
 )
-from moe_ref.backends.exact import fold_leaves
+from moe_ref.backends.exact_stages import fold_leaves
 from moe_ref.fold import FOLD_DTYPES, check_partials
 from moe_ref.parallel.collectives import (
     InFlight,
@@ -29,7 +29,7 @@ from moe_ref.parallel.collectives import (
     exchange_counts,
     expert_mesh,
 )
-from moe_ref.reorder import Plan, permute, unpermute
+from moe_ref.permutation import Plan, permute, unpermute
 
 TRANSPORTS = ("all_to_all", "all_gather")
 

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moe_ref._checks import check_choice, check_int, check_type
 from moe_ref._tensors import INTEGERS, check_tensor
-from moe_ref.backends.exact import fold_leaves
+from moe_ref.backends.exact_stages import fold_leaves
 from moe_ref.config import Exact
 from moe_ref.fold import check_partials
 from moe_ref.parallel.collectives import (

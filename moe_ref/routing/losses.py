@@ -71,7 +71,8 @@ def auxiliary_loss(
     of ``load`` belong to identity experts, which cost nothing and so are not balanced.
     """
     loss = logits_TE.new_zeros(())
-    balanced_TE = logits_TE if logits_TE.shape[1] == len(load) else logits_TE[:, : len(load)]
+    num_experts = load.shape[0]
+    balanced_TE = logits_TE if logits_TE.shape[1] == num_experts else logits_TE[:, :num_experts]
     if config.aux_loss:
         loss = loss + config.aux_loss * balance_loss(
             balanced_TE, load, score=score, token_mask=token_mask

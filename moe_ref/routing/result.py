@@ -1,12 +1,9 @@
 """The record of one routing decision."""
 
-import weakref
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-
-_NO_DROPS: "weakref.WeakSet[Routing]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +26,7 @@ class Routing:
     @property
     def kept_ids(self) -> Tensor:
         """``expert_ids`` with the dropped slots emptied, which is what the experts are given."""
-        if not torch.compiler.is_compiling() and self in _NO_DROPS:
+        if not torch.compiler.is_compiling() and "_no_drops" in vars(self):
             return self.expert_ids
         return torch.where(self.kept, self.expert_ids, self.logits.shape[-1])
 
@@ -37,7 +34,7 @@ class Routing:
 def with_no_drops(routing: Routing) -> Routing:
     """Note that every chosen slot is kept, which saves ``kept_ids`` two launches."""
     if not torch.compiler.is_compiling():
-        _NO_DROPS.add(routing)
+        vars(routing)["_no_drops"] = True  # It is no field, so ``replace`` does not copy it.
     return routing
 
 

@@ -1,4 +1,4 @@
-"""The packed formats. In each, a weight is a small code times the scale of its block.
+"""The quantised formats. In each, a weight is a small code times the scale of its block.
 
 A format says what the codes mean, how large a block is, and how its scale is chosen.
 """

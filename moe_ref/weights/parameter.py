@@ -1,4 +1,4 @@
-"""A packed projection in the place of a module's parameter."""
+"""A quantised projection in the place of a module's parameter."""
 
 from typing import Any
 
@@ -15,11 +15,11 @@ _PARTS = ("codes", "scales", "row_scales")
 
 
 class PackedWeight(Tensor):
-    """Has the shape and dtype of the weight that it stands for, and holds a ``Quantized``.
+    """A tensor that holds a ``Quantized``, with the shape and dtype of the unquantised weight.
 
     So PEFT, optimisers and ``model.to`` find what they expect, under the usual name. A cast
     changes the dtype in which the experts run, and no scale. Our backends :func:`unwrap` it.
-    Any other reader gets a wide copy, and a writer gets an error.
+    Any other operation reads a dequantised copy, and one that would write to it raises.
     """
 
     codes: Tensor
@@ -50,7 +50,7 @@ class PackedWeight(Tensor):
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         vars(self).update(vars(value))
 
-    def wide(self) -> Tensor:
+    def dequantized(self) -> Tensor:
         weight = unwrap(self).dequantize(self.dtype)
         return weight.mT.contiguous() if self.transposed else weight
 
@@ -72,7 +72,7 @@ class PackedWeight(Tensor):
         return names, (self.format, self.block, self.dtype, self.transposed)
 
     @staticmethod
-    def __tensor_unflatten__(parts: dict[str, Tensor], options: Any, *sizes: Any) -> Tensor:
+    def __tensor_unflatten__(parts: dict[str, Any], options: Any, *sizes: Any) -> Tensor:
         format, block, dtype, transposed = options
         return PackedWeight(Quantized(format, block=block, **parts), dtype, transposed)
 
@@ -87,12 +87,15 @@ def _read(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             names, (format, block, _, transposed) = self.__tensor_flatten__()
             parts = {name: getattr(self, name).to(device, copy=True) for name in names}
             return PackedWeight.__tensor_unflatten__(parts, (format, block, dtype, transposed))
-    args, kwargs = map_instances(PackedWeight, PackedWeight.wide, (args, kwargs))
+    args, kwargs = map_instances(PackedWeight, PackedWeight.dequantized, (args, kwargs))
     return op(*args, **kwargs)
 
 
 def _overwrite(op: Any, self: Any, source: Any = None, *_: Any) -> Tensor:
-    """``load_state_dict`` brings its like, and DDP's broadcast the values that it has."""
+    """Allow ``copy_`` from a ``PackedWeight`` of the same format, or from equal values.
+
+    ``load_state_dict`` does the first, and DDP's broadcast does the second.
+    """
     if op is aten.copy_.default:
         kind = (self.format, self.block, self.transposed)
         if isinstance(source, PackedWeight) and kind == (
@@ -103,7 +106,7 @@ def _overwrite(op: Any, self: Any, source: Any = None, *_: Any) -> Tensor:
             for name in self.__tensor_flatten__()[0]:
                 setattr(self, name, getattr(source, name).to(self.device, copy=True))
             return self
-        if self.wide().equal(source.to(self.device)):
+        if self.dequantized().equal(source.to(self.device)):
             return self
     raise RuntimeError(_FROZEN)  # after a TypeError, `+=` would go on to try `+`
 
@@ -116,4 +119,5 @@ def unwrap(weight: Any) -> Any:
     """A ``PackedWeight``'s ``Quantized``, which is ``[E, out, in]``; anything else as it is."""
     if not isinstance(weight, PackedWeight):
         return weight
-    return Quantized(weight.format, weight.codes, weight.scales, weight.block, weight.row_scales)
+    parts = (weight.codes, weight.scales, weight.block, weight.row_scales)
+    return Quantized(weight.format, *parts, _trusted=True)

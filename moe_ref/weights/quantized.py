@@ -1,7 +1,7 @@
 """A projection that is stored in 8 or 4 bits a weight."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -18,9 +18,9 @@ SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, E4M3, E8M0)
 class Quantized:
     """Frozen weights ``[E, out, in]``: each is a code, times the scale of its block.
 
-    :func:`~moe_ref.apply_experts` takes it for either projection, on every backend, and widens
-    it to the dtype in which the experts run. Gradients flow through it, never into it.
-    :func:`quantize` makes one; build it yourself to wrap tensors that are already packed.
+    :func:`~moe_ref.apply_experts` takes it for either projection, on every backend, and
+    dequantises it to the dtype in which the experts run. Gradients flow through it, never into it.
+    :func:`quantize` makes one; build it yourself to wrap tensors that are already quantised.
 
     Args:
         format: ``"fp8_block"``, ``"fp8_row"``, ``"mxfp4"``, ``"nvfp4"`` or ``"int4"``.
@@ -38,8 +38,11 @@ class Quantized:
     scales: Tensor
     block: tuple[int, int]
     row_scales: Tensor | None = None
+    _trusted: InitVar[bool] = False  # The parts come from a Quantized, so they have been checked.
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _trusted: bool) -> None:
+        if _trusted:
+            return
         check_choice("format", self.format, FORMATS)
         stored_as = E4M3 if FORMATS[self.format].bits == 8 else torch.uint8
         check_tensor("codes", self.codes, ("E", "out", "bytes"), (stored_as,))
@@ -93,7 +96,7 @@ class Quantized:
 
 
 def matrix_of(weight: Quantized | Tensor | Sequence[Tensor], expert: int) -> Tensor:
-    """One expert's ``[out, in]`` matrix. A packed one is widened to fp32."""
+    """One expert's ``[out, in]`` matrix. A quantised matrix is dequantised to fp32."""
     if not isinstance(weight, Quantized):
         return weight[expert]
     values = FORMATS[weight.format].decode(weight.codes[expert])

@@ -91,8 +91,8 @@ def test_what_it_cannot_run_is_named(device):
     a, b = torch.ones(E, 1, F, device=device), torch.ones(E, D, 1, device=device)
     for other, message in [
         (LowRank(down, a, b), "no adapters"),
-        (down.dequantize(), r"packed in FP8, got \['fp8_block'\]"),
-        (quantize(down.dequantize(), "int4"), "packed in FP8, got .*int4"),
+        (down.dequantize(), r"quantised to FP8, got \['fp8_block'\]"),
+        (quantize(down.dequantize(), "int4"), "quantised to FP8, got .*int4"),
         (replace(down, block=(120, 128)), "got 144 in blocks of 120 x 128"),
     ]:
         with torch.no_grad(), pytest.raises(ValueError, match=message):

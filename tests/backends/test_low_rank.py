@@ -95,7 +95,7 @@ def test_it_compiles_whole(backend, device):
 
     torch.compiler.reset()
     traced = torch.compile(run, backend="aot_eager", fullgraph=True)
-    outputs = (call() for call in (run, run, traced))  # by the third, the kernels have tapes
+    outputs = (call() for call in (run, run, traced))  # The second call finds its launch plans.
     eager, _, compiled = ([y, *torch.autograd.grad(y.sum(), factors)] for y in outputs)
     assert max(map(relative_error, compiled, eager)) < 1e-5
 

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe_ref import multiply, router_weight_multiply
+from moe_ref import router_weight_multiply
+from moe_ref.backends import multiply
 from moe_ref.testing import relative_error
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

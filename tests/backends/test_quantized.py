@@ -69,7 +69,7 @@ def test_with_adapters_biases_and_other_dtypes(case, format, dtype, names, rank,
 def test_sizes_that_the_kernels_cannot_read_run_on_another_backend(backend, device):
     odd = pack(Case(hidden_size=6, expert_size=10), "int4", torch.float32, device, rank=3)
     assert worst_error(*odd, backend) < 1e-5
-    with pytest.raises(ValueError, match=r"multiples of 8, got \[20, 6\] in blocks of 32"):
+    with pytest.raises(ValueError, match=r"multiples of 8, got D=6 and F=10 in blocks of 32"):
         apply_experts(**odd[0], backend="triton")
 
 
@@ -87,7 +87,7 @@ def test_sizes_that_the_kernels_cannot_read_run_on_another_backend(backend, devi
 )
 def test_the_kernels_read_every_code(format, block, scale_dtype, dtype, device):
     pytest.importorskip("triton")
-    from moe_ref.kernels import decode, layout, packed, tiling
+    from moe_ref.kernels import decode, dequantize, layout, tiling
 
     codes = torch.randint(256, (2, 16, 288), dtype=torch.uint8)
     codes = codes.where(codes & 127 != 127, 0).view(E4M3) if "fp8" in format else codes
@@ -96,9 +96,11 @@ def test_the_kernels_read_every_code(format, block, scale_dtype, dtype, device):
     rows = torch.rand(2, 16) if format == "nvfp4" else None
     weight = Quantized(format, codes, scales.to(scale_dtype), block, rows).to(device)
     x, ids = torch.randn(2, depth).to(device, dtype), torch.tensor([[1], [0]], device=device)
-    assert packed.widened(weight, x, layout.make_layout(ids, 2)).equal(weight.dequantize(dtype))
+    target = tiling.Target.of(x, ids.dtype)
+    found = dequantize.dequantized(weight, layout.sort_slots(ids, 2, target), target)
+    assert found.equal(weight.dequantize(dtype))
 
-    found = decode.decode_projection(x, ids, weight, None, tiling.Target.of(x))
+    found = decode.decode_projection(x, ids, weight, None, target)
     expected = (weight.dequantize(torch.float64).flip(0) @ x.double()[..., None])[..., 0]
     assert relative_error(found, expected) < (1e-5 if dtype == torch.float32 else 6e-3)
 
@@ -118,7 +120,7 @@ def test_views_and_tensors_that_want_gradients_are_read_as_frozen_copies(backend
     packed, wide, leaves = pack(CASES["one token"], "fp8_row", torch.float32, device)
     codes, scales = packed["down_proj"].codes, packed["down_proj"].scales.requires_grad_()
     packed["down_proj"] = replace(packed["down_proj"], codes=codes.mT.contiguous().mT)
-    for _ in range(3):  # the kernels' third call plays a tape
+    for _ in range(2):  # On a GPU, the second call skips Triton's own launcher.
         assert worst_error(packed, wide, leaves, backend) < 1e-5
     apply_experts(**packed, backend=backend).sum().backward()
     assert scales.grad is None

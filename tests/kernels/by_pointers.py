@@ -1,10 +1,11 @@
-"""Test the path of cards without a copy engine: `pytest -p tests.kernels.by_pointers`."""
+"""Test the path of GPUs without TMA: `pytest -p tests.kernels.by_pointers`."""
 
 import pytest
 
 
 @pytest.fixture(autouse=True)
-def _no_copy_engine(monkeypatch):
-    from moe_ref.kernels import hardware, tiling
+def _no_tma(monkeypatch):
+    from moe_ref.kernels import tiling
 
-    monkeypatch.setattr(tiling, "card", lambda d: hardware.card(d)._replace(copy_engine=False))
+    gpu_of = tiling.gpu_of
+    monkeypatch.setattr(tiling, "gpu_of", lambda device: gpu_of(device)._replace(has_tma=False))

@@ -1,4 +1,4 @@
-"""Compile the kernels for a card that is not here, and report what each one needs.
+"""Compile the kernels for a GPU that is not here, and report what each one needs.
 
     python -m tests.kernels.compile_ahead 90 [--thorough]
 
@@ -27,7 +27,7 @@ def compiling_for(capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from moe_ref.kernels import hardware
+    from moe_ref.kernels import launch, ops, tiling
 
     driver = mock.Mock()
     driver.get_current_device.return_value = capability
@@ -38,11 +38,12 @@ def compiling_for(capability):
     def compile_only(kernel, *args, grid, warmup, **options):
         compiled.append(run(kernel, *args, grid=grid, warmup=True, **options))
 
-    card = hardware.Card.of(132, SHARED_KIB[capability] * 1024, capability)
-    hardware.card.cache_clear()
+    gpu = tiling.GPU.of(132, SHARED_KIB[capability] * 1024, capability)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(hardware, "_STAND_IN", card),
+        mock.patch.object(launch, "direct_launcher", mock.Mock()),
+        mock.patch.object(tiling, "gpu_of", lambda device: gpu),
+        mock.patch.object(ops, "is_traced", lambda tensor: False),  # Meta tensors are launched.
     ):
         yield compiled
 
@@ -75,61 +76,56 @@ def launch_experts(D, F, activation, dtype="bfloat16", gpt_oss=False, rank=0):
     """Forward, backward and decoding, at 32 experts."""
     import torch
 
-    from moe_ref.kernels import layout, passes
-    from moe_ref.kernels.tiling import Target
+    from moe_ref.kernels.ops import fused_experts
+    from moe_ref.weights import ExpertWeights, LowRank
 
     def empty(*shape, dtype=dtype):
-        return torch.empty(shape, device="meta", dtype=getattr(torch, dtype))
+        tensor = torch.empty(shape, device="meta", dtype=getattr(torch, dtype))
+        return tensor.requires_grad_(tensor.is_floating_point())
 
     def weight(n, k):
-        return empty(32, k, n).mT if gpt_oss else empty(32, n, k)
+        base = empty(32, k, n).mT if gpt_oss else empty(32, n, k)
+        return LowRank(base.detach(), empty(32, rank, k), empty(32, n, rank)) if rank else base
 
     width = 2 * F if activation.gated else F
     ids, weights = empty(8192, 8, dtype="int64"), empty(8192, 8, dtype="float32")
     biases = [empty(32, size) if gpt_oss else None for size in (width, D)]
-    factors = [(rank, D), (width, rank), (rank, F), (D, rank)] if rank else []
-    parameters = (weight(width, D), weight(D, F), *biases, *[empty(32, *f) for f in factors])
-    inputs = passes.Inputs(empty(8192, D), ids, weights, *parameters)
-    needed = {name for name, value in inputs._asdict().items() if value is not None}
-    needed -= {"gate_up", "down"} if rank else set()
-    options, plan = passes.Options(activation, gpt_oss), layout.make_layout(ids, 32)
-    h = empty(plan.num_rows, width)
-    y = passes.forward(inputs, options, plan, Target.of(h), h)
-    passes.backward(y, inputs, options, plan, Target.of(h, backward=True), [h], needed)
+    experts = ExpertWeights(weight(width, D), weight(D, F), *biases, activation, gpt_oss)
+    x = empty(8192, D)
+    fused_experts(x, ids, weights, experts).sum().backward()
     if not rank:
-        one_token = passes.Inputs(*[t[:1] for t in inputs[:3]], *inputs[3:])
-        passes.decode(one_token, options, Target.of(h))
+        with torch.no_grad():
+            fused_experts(x[:1], ids[:1], weights[:1], experts)
 
 
-def launch_packed(format, height, depth):
-    """Widening and decoding, of a first projection."""
+def launch_quantized(format, height, depth):
+    """Dequantising and decoding, of a first projection."""
     import torch
 
     from moe_ref import Activation
-    from moe_ref.kernels import decode, layout, packed
+    from moe_ref.kernels import decode, dequantize, layout
     from moe_ref.kernels.tiling import Target
     from moe_ref.weights import quantize
 
     x = torch.empty(16, depth, device="meta", dtype=torch.bfloat16)
     ids = x.new_empty(16, 8, dtype=torch.int64)
     weight = quantize(x.new_empty(32, height, depth), format)
-    packed.widened(weight, x, layout.make_layout(ids, 32))
-    decode.decode_projection(x, ids, weight, None, Target.of(x), Activation("swiglu"))
+    target = Target.of(x, ids.dtype)
+    dequantize.dequantized(weight, layout.sort_slots(ids, 32, target), target)
+    decode.decode_projection(x, ids, weight, None, target, Activation("swiglu"))
 
 
 def launch_fp8(format):
     import torch
 
     from moe_ref import Activation
-    from moe_ref.kernels import fp8, passes
-    from moe_ref.kernels.tiling import Target
-    from moe_ref.weights import quantize
+    from moe_ref.kernels.ops import fp8_experts
+    from moe_ref.weights import ExpertWeights, quantize
 
     x = torch.empty(4096, 2048, device="meta", dtype=torch.bfloat16)
     ids = x.new_empty(4096, 8, dtype=torch.int64)
     projections = [quantize(x.new_empty(2, n, 2048), format) for n in (4096, 2048)]
-    inputs = passes.Inputs(x, ids, ids.float(), *projections)
-    fp8.forward(inputs, passes.Options(Activation("swiglu")), Target.of(x))
+    fp8_experts(x, ids, ids.float(), ExpertWeights(*projections, None, None, Activation("swiglu")))
 
 
 def launch_everything(thorough):
@@ -137,29 +133,28 @@ def launch_everything(thorough):
     import torch
 
     from moe_ref import Activation, RouterConfig
-    from moe_ref.kernels import dense, fold, multiply, operators, router_op
+    from moe_ref.kernels import multiply, ops
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, device="meta", dtype=dtype)
 
     launch_experts(2048, 1024, Activation("swiglu"))
-    launch_packed("nvfp4", 1536, 2048)
+    launch_quantized("nvfp4", 1536, 2048)
     if thorough:
-        launch_packed("fp8_block", 5760, 2880)
+        launch_quantized("fp8_block", 5760, 2880)
         launch_experts(1536, 256, Activation("geglu"), "float16")
         launch_experts(2880, 2880, Activation("swiglu", 7.0, 1.702, 1.0), gpt_oss=True)
         launch_experts(1024, 512, Activation("relu2"))
         launch_experts(1024, 512, Activation("swiglu"), "float32")
         launch_experts(2048, 768, Activation("swiglu"), rank=16)
 
-    operators.is_traced = lambda tensor: False  # so that meta tensors reach the launchers
     x, weights = empty(64, 7168), empty(64, dtype=torch.float32)
-    multiply._backward(multiply._forward(x, weights, x.dtype), x, weights, x.dtype)
+    multiply.backward(multiply.forward(x, weights, x.dtype), x, weights, x.dtype)
     logits = empty(64, 256, dtype=torch.float32).requires_grad_()
     router = RouterConfig("sigmoid", num_groups=8, top_groups=4)
-    router_op.fused_top_k(logits, None, logits[0].detach(), 8, router)[1].sum().backward()
-    dense.fixed_tile_matmul(x, empty(128, 7168), torch.float32)
-    fold.fused_fold(empty(8, 64, 2048), "v1")
+    ops.fused_top_k(logits, None, logits[0].detach(), 8, router)[1].sum().backward()
+    ops.fixed_tile_matmul(x, empty(128, 7168), torch.float32)
+    ops.FusedFold.apply(empty(8, 64, 2048), "v1")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Every kernel compiles for each supported card and fits its shared memory. No GPU is needed."""
+"""Every kernel compiles for each supported GPU and fits its shared memory. No GPU is needed."""
 
 import json
 import re
@@ -33,7 +33,7 @@ def test_kernels_compile_and_fit(capability):
         in_bf16 = next(k for k in kernels if k["kernel"] == name)
         assert TENSOR_CORES.get(capability, "mma.sync") in in_bf16["tensor_cores"]
 
-    if capability not in TENSOR_CORES:  # no copy engine: the pointers have to be as good
+    if capability not in TENSOR_CORES:  # Without TMA, the pointers have to be as good.
         for k in (k for k in kernels if k["kernel"] in MATMULS):
             # Only token numbers, which a gather fetches ahead too, come in smaller pieces.
             narrowest = 4 if k["kernel"] == "weight_grad_kernel" else 16

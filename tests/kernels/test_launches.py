@@ -1,4 +1,4 @@
-"""What the Triton backend launches and keeps, and its plan against the readable one."""
+"""What the Triton backend launches and keeps, and its layout against the readable plan."""
 
 from collections import Counter
 
@@ -12,31 +12,18 @@ from moe_ref.testing.cases import Case
 from moe_ref.weights import ExpertWeights
 
 triton = pytest.importorskip("triton")
-from moe_ref.kernels import hardware, launch, layout, ops, sorted_copy, tiling  # noqa: E402
-
-
-class Forgetful(dict):
-    def __setitem__(self, key, value):
-        pass
-
-
-@pytest.fixture(autouse=True)
-def _no_tapes(monkeypatch):
-    """A tape would know nothing of the rules that these tests change."""
-    monkeypatch.setattr(launch, "_TAPES", Forgetful())
+from moe_ref.kernels import layout, ops, sorted_copy, tiling  # noqa: E402
+from tests.kernels.test_plans import watch_launches  # noqa: E402
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    counts, kind = Counter(), type(layout.place_kernel)
-    run = kind.run
+    counts = Counter()
 
-    def counted(kernel, *args, **kwargs):
-        if all(kwargs["grid"]):
-            counts[kernel.fn.__name__] += 1
-        return run(kernel, *args, **kwargs)
+    def count(plan, grid, arguments):
+        counts.update([plan.kernel.fn.__name__] * all(grid))
 
-    monkeypatch.setattr(kind, "run", counted)
+    watch_launches(monkeypatch, count)
     return counts
 
 
@@ -44,8 +31,10 @@ def launches(monkeypatch):
 @pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 5, 1), (300, 3, 3), (40, 37, 8)])
 def test_the_layout_is_the_readable_plan(tokens, experts, top_k, few_slots, device, monkeypatch):
     monkeypatch.setattr(layout, "_FEW_SLOTS", few_slots)
+    monkeypatch.setattr(layout, "_plans", layout._plans.__wrapped__)  # Cache no plan of it.
     ids = torch.randint(experts + 1, (tokens, top_k), device=device)
-    found, expected = layout.make_layout(ids, experts), plan(ids, experts)
+    found = layout.make_layout(ids, experts)
+    expected = plan(ids, experts)
     first, counts, real = layout.SPARE_ROWS, expected.counts.tolist(), ids.flatten() < experts
     used, slots = slice(first, first + sum(counts)), expected.slot_of_row[: sum(counts)]
     starts = [first + sum(counts[:e]) for e in range(experts + 1)]
@@ -124,7 +113,7 @@ def test_leaves_are_the_sums_over_each_slice_of_the_experts(shared, device):
     ids = arguments["expert_ids"]
     leaves = [t.requires_grad_() for t in arguments.values() if t.is_floating_point()]
     values = list(arguments.values())
-    found = ops.run_kernels(*values[:3], ExpertWeights(*values[3:], Activation()), contributors=2)
+    found = ops.fused_experts(*values[:3], ExpertWeights(*values[3:], Activation()), contributors=2)
     slices = [arguments | {"expert_ids": ids.where(ids // 2 == c, 4)} for c in range(2)]
     expected = torch.stack([oracle_experts(**part) for part in slices])
     grad = torch.randn(1 if shared else 2, 12, 32, device=device).expand(2, -1, -1)
@@ -133,9 +122,9 @@ def test_leaves_are_the_sums_over_each_slice_of_the_experts(shared, device):
 
 
 @pytest.mark.parametrize(("shared_kib", "wide"), [(99, False), (163, False), (227, True)])
-def test_the_tiles_of_other_cards_and_of_wide_experts(shared_kib, wide, device, monkeypatch):
-    card = hardware.Card.of(3, shared_kib * 1024, 90 if wide else 80)
-    monkeypatch.setattr(tiling, "card", lambda _: card)
+def test_the_tiles_of_other_gpus_and_of_wide_experts(shared_kib, wide, device, monkeypatch):
+    gpu = tiling.GPU.of(3, shared_kib * 1024, 90 if wide else 80)
+    monkeypatch.setattr(tiling, "gpu_of", lambda _: gpu)
     monkeypatch.setattr(sorted_copy, "WIDE", 128 if wide else tiling.WIDE)
     arguments = Case(70, 264, 136, 2, 2).build(torch.bfloat16, device)
     leaves = [t.requires_grad_() for t in arguments.values() if t.is_floating_point()]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe_ref import MoEConfig, MoELayer, RouterConfig
-from moe_ref.backends.router import _fused_route
+from moe_ref.backends.fused_router import _fused_route
 from moe_ref.routing import route
 from moe_ref.testing import relative_error
 

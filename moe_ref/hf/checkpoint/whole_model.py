@@ -22,7 +22,7 @@ from moe_ref._compat import convert_tensors, key_renamer
 from moe_ref._io import find_model, import_extra, is_hub_name, read_json
 from moe_ref._models.transformers_block import is_interface_experts
 from moe_ref._tensors import FLOATS
-from moe_ref.backends.choice import BACKENDS
+from moe_ref.backends.table import BACKENDS
 from moe_ref.hf.checkpoint.reader import (
     expert_modules,
     list_weights,

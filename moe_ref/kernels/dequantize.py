@@ -1,29 +1,28 @@
-"""Reading packed weights: into a product with a few rows, or all of them into a wide tensor.
+"""Reading quantised weights, either inside a product with a few rows or into a whole tensor.
 
 Unpacking has to keep up with the memory, which leaves about five instructions a weight. So the
 codes are loaded as 32-bit words, and each integer operation works on two of them.
 """
 
+import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_ref.kernels.hardware import ceil_div
-from moe_ref.kernels.launch import launch
-from moe_ref.kernels.layout import Layout
+from moe_ref.kernels.launch import LaunchPlan
+from moe_ref.kernels.layout import Layout, Tables
 from moe_ref.kernels.numerics import INTERPRETED, dot, round_to
 from moe_ref.kernels.rows import point_at
-from moe_ref.kernels.tiling import Tiles
+from moe_ref.kernels.tiling import Target, ceil_div
 from moe_ref.weights import Quantized
 from moe_ref.weights.formats import E4M3, E8M0, FORMATS
 
 _SCALES = {E4M3: "e4m3", E8M0: "e8m0", torch.bfloat16: "bf16"}
-EXPAND = Tiles(1, 32, 256, warps=4, stages=1)  # one program widens n rows by k columns
+_BLOCK_ROWS, _BLOCK_COLUMNS = 32, 256  # what one program of dequantize_kernel writes
 
 
 @dataclass(frozen=True)
@@ -134,7 +133,7 @@ def _deal(x: tl.tensor, HANDS: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def packed_product(
+def quantized_product(
     x_ptr: tl.tensor,
     inputs: tl.tensor,  # a few rows of x
     real: tl.tensor,
@@ -177,11 +176,11 @@ def packed_product(
 
 
 @triton.jit
-def expand_kernel(
+def dequantize_kernel(
     words_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     row_scales_ptr: tl.tensor | None,
-    starts_ptr: tl.tensor,  # the layout's
+    layout: Layout,
     out_ptr: tl.tensor,  # [E, height, depth]
     P: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -189,7 +188,7 @@ def expand_kernel(
     """``Quantized.dequantize``, bit for bit, but an expert that has no rows is left out."""
     k, expert = tl.program_id(0) * P.step, tl.program_id(2)
     rows, columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), k + tl.arange(0, P.step)
-    if tl.load(starts_ptr + expert) < tl.load(starts_ptr + expert + 1):
+    if tl.load(layout.starts + expert) < tl.load(layout.starts + expert + 1):
         words = _load_words(words_ptr, expert, rows, k, P)
         scales = as_fp32(load_scales(scales_ptr, expert, rows, k, P), P)
         lines, real = (expert.to(tl.int64) * P.height + rows)[:, None], rows[:, None] < P.height
@@ -204,23 +203,44 @@ def expand_kernel(
         tl.store(pointers, round_to(w, out_ptr.dtype.element_ty), mask=inside)
 
 
-def describe_packed(weight: Quantized, step: int) -> tuple[Any, ...]:
-    """The three pointers, and the ``P`` that goes with them. Not every card has an FP8 type."""
-    (_, height, depth), format, scales = weight.shape, FORMATS[weight.format], weight.scales
-    kinds = (format.code, 32 // format.bits, _SCALES.get(scales.dtype, "float"))
-    run = step if weight.block[1] >= depth else math.gcd(step, weight.block[1])
-    packing = Packing(*kinds, height, depth, *weight.block, step, run)
-    scales = scales.view(torch.uint8) if scales.element_size() == 1 else scales
-    return weight.codes.view(torch.int32), scales, weight.row_scales, packing
+# All that a plan needs to know of a quantised weight: its format, shape and block, the dtype of
+# its scales, and whether it has row scales.
+Storage = tuple[str, torch.Size, tuple[int, int], torch.dtype, bool]
 
 
-def widened(weight: Tensor | Quantized, like: Tensor, layout: Layout) -> Tensor:
-    """An ordinary weight in the dtype of ``like``, for the tiled kernels."""
-    if isinstance(weight, Tensor):
+def storage(weight: Quantized) -> Storage:
+    has_row_scales = weight.row_scales is not None
+    return weight.format, weight.shape, weight.block, weight.scales.dtype, has_row_scales
+
+
+def packing(weight: Storage, step: int) -> Packing:
+    """The constant ``P``, for a kernel that loads ``step`` columns at once."""
+    name, (_, height, depth), (block_height, block_depth), scale_dtype, _ = weight
+    format, scale = FORMATS[name], _SCALES.get(scale_dtype, "float")
+    run = step if block_depth >= depth else math.gcd(step, block_depth)
+    block = (block_height, block_depth)
+    return Packing(format.code, 32 // format.bits, scale, height, depth, *block, step, run)
+
+
+def scale_pointers(weight: Quantized) -> tuple[Tensor, Tensor | None]:
+    """The two kinds of scales. Those of 8 bits go as bytes, since not every GPU has an FP8 type."""
+    scales = weight.scales
+    return scales.view(torch.uint8) if scales.element_size() == 1 else scales, weight.row_scales
+
+
+@functools.cache
+def _plan(target: Target, weight: Storage) -> LaunchPlan:
+    return LaunchPlan(
+        dequantize_kernel, P=packing(weight, _BLOCK_COLUMNS), BLOCK=_BLOCK_ROWS, num_warps=4
+    )
+
+
+def dequantized(weight: Tensor | Quantized, layout: Tables, target: Target) -> Tensor:
+    """Return an ordinary weight in the target's dtype, which the tiled kernels can read."""
+    if not isinstance(weight, Quantized):
         return weight
-    (num_experts, height, depth), out = weight.shape, like.new_empty(weight.shape)
-    *pointers, packing = describe_packed(weight, EXPAND.k)
-    grid = (ceil_div(depth, EXPAND.k), ceil_div(height, EXPAND.n), num_experts)
-    options = {"P": packing, "BLOCK": EXPAND.n, "num_warps": EXPAND.warps}
-    launch(expand_kernel, grid, *pointers, layout.starts, out, **options)
+    num_experts, height, depth = shape = weight.shape
+    out, words = weight.codes.new_empty(shape, dtype=target.dtype), weight.codes.view(torch.int32)
+    grid = (ceil_div(depth, _BLOCK_COLUMNS), ceil_div(height, _BLOCK_ROWS), num_experts)
+    _plan(target, storage(weight)).launch(grid, words, *scale_pointers(weight), layout, out)
     return out

@@ -7,8 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from moe_ref.grouped import grouped_linear, grouped_mlp
-from moe_ref.grouped.native import why_not_native
+from moe_ref.grouped import grouped_linear, grouped_mlp, why_not_grouped_mm
 from moe_ref.testing import oracle_experts
 
 both_backends = pytest.mark.parametrize("backend", ["reference", "grouped_mm"])
@@ -194,5 +193,5 @@ def test_grouped_mm_says_why_it_cannot_run():
     rows, weight = torch.ones(1, 4).double(), torch.ones(1, 4, 4).double()
     with pytest.raises(ValueError, match=r"backend='grouped_mm' cannot run: .*got torch\.float64"):
         grouped_linear(rows, weight, torch.tensor([1]), backend="grouped_mm")
-    assert "got mps" in why_not_native(torch.device("mps"), torch.float32, 8)
-    assert "at most 1023 experts" in why_not_native(torch.device("cuda"), torch.bfloat16, 1024)
+    assert "got mps" in why_not_grouped_mm(torch.device("mps"), torch.float32, 8)
+    assert "at most 1023 experts" in why_not_grouped_mm(torch.device("cuda"), torch.bfloat16, 1024)

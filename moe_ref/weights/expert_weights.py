@@ -1,18 +1,64 @@
 """Everything that defines E experts, as one record."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_ref._checks import check_shape
-from moe_ref._tensors import check_tensor, weight_dtypes
+from moe_ref._checks import check_finite, check_shape
+from moe_ref._tensors import FLOATS, check_tensor, weight_dtypes
 from moe_ref.activations import apply_activation
 from moe_ref.config import Activation
-from moe_ref.weights.low_rank import LowRank
 from moe_ref.weights.quantized import Quantized, matrix_of
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """The weight ``base + scale * b @ a``, which is never formed.
+
+    :func:`~moe_ref.apply_experts` takes it for either projection, on every backend. Each of the
+    three tensors gets a gradient only if it requires one.
+
+    Args:
+        base: ``[E, out, in]``, a tensor or a :class:`Quantized`.
+        a: ``[E, r, in]``. Adapters may have any float dtype; they run in that of the experts.
+        b: ``[E, out, r]``.
+        scale: LoRA's ``alpha / r``.
+    """
+
+    base: Tensor | Quantized
+    a: Tensor
+    b: Tensor
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.base, Quantized):
+            check_tensor("base", self.base, ("E", "out", "in"), FLOATS)
+        num_experts, out_size, in_size = self.base.shape
+        check_tensor("a", self.a, (num_experts, "r", in_size), FLOATS, self.device)
+        check_tensor("b", self.b, (num_experts, out_size, self.a.shape[1]), FLOATS, self.device)
+        check_finite("scale", self.scale)
+        if self.a.shape[1] == 0:
+            raise ValueError(f"a must have a rank of at least 1, got {list(self.a.shape)}")
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of ``base``."""
+        return self.base.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of ``base``."""
+        return self.base.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """That of ``base``."""
+        return self.base.device
+
 
 Projection = Tensor | Quantized | LowRank
 # Multiplies each row by its expert's matrix, out of a stack [E, out, in], in the rows' dtype.
@@ -34,9 +80,10 @@ class ExpertWeights(NamedTuple):
         return self.down.shape[0]
 
     @property
-    def packed(self) -> list[Quantized]:
-        """Those of the two projections that are stored packed."""
-        return [base for base in map(base_of, self[:2]) if isinstance(base, Quantized)]
+    def quantized(self) -> list[Quantized]:
+        """The projections that are quantised, without their adapters."""
+        bases = (base_of(self.gate_up), base_of(self.down))
+        return [base for base in bases if isinstance(base, Quantized)]
 
     def run(self, rows: Tensor, matmul: Matmul) -> Tensor:
         """Project, activate, project. Only ``matmul`` knows which expert a row belongs to."""
@@ -55,7 +102,7 @@ class ExpertWeights(NamedTuple):
         return a
 
     def check(self, rows: Tensor, out_size: int | str) -> None:
-        """Raise unless the four fit each other and ``rows``. A letter is any size."""
+        """Raise unless the weights and biases fit each other and ``rows``. A letter is any size."""
         hidden_size, dtypes, device = rows.shape[1], weight_dtypes(rows), rows.device
         check_projection("down_proj", self.down, ("E", out_size, "F"), dtypes, device)
         num_experts, out_size, expert_size = self.down.shape
@@ -97,7 +144,7 @@ def check_projection(
     dtypes: Sequence[torch.dtype],
     device: torch.device,
 ) -> None:
-    if isinstance(base := base_of(weight), Quantized):  # which widens to any dtype
+    if isinstance(base := base_of(weight), Quantized):  # It is dequantised to any dtype.
         check_tensor(name, base.codes, None, None, device)
     else:
         check_tensor(name, base, None, dtypes, device)

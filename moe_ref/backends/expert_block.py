@@ -1,23 +1,12 @@
 """The whole expert block as one function."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from moe_ref._checks import check_choice
-from moe_ref._tensors import (
-    FLOATS,
-    INTEGERS,
-    check_expert_ids,
-    check_tensor,
-    compute_dtype,
-)
+from moe_ref._tensors import FLOATS, INTEGERS, check_expert_ids, check_tensor
 from moe_ref.activations import ActivationLike, read_activation
-from moe_ref.backends.choice import BACKENDS, TABLE, Call, Packed, choose
-from moe_ref.weights import ExpertWeights, LowRank, Projection
+from moe_ref.backends.table import BACKENDS, expert_block
+from moe_ref.weights import ExpertWeights, Projection
 
 
 def apply_experts(
@@ -61,7 +50,8 @@ def apply_experts(
     experts = ExpertWeights(
         gate_up_proj, down_proj, gate_up_bias, down_bias, activation, interleaved
     )
-    check_expert_inputs(x, expert_ids, weights, experts)
+    check_slots(x, expert_ids, weights)
+    experts.check(x, out_size=x.shape[1])
     if validate:
         check_expert_ids(expert_ids, experts.num_experts)
     return run_experts(x, expert_ids, weights, experts, backend)
@@ -71,32 +61,13 @@ def run_experts(
     x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, backend: str
 ) -> Tensor:
     """:func:`apply_experts` on checked inputs."""
-    dtype, compiling = compute_dtype(x), torch.compiler.is_compiling()
-    gradients = compiling or torch.is_grad_enabled()
-    packed = tuple([Packed(each.format, each.shape, each.block) for each in experts.packed])
-    adapted = isinstance(experts.gate_up, LowRank) or isinstance(experts.down, LowRank)
-    call = (x.device, dtype, experts.num_experts, experts.activation, gradients, packed, adapted)
-    # A callable is not remembered, as that would keep its model alive.
-    run = (_runner if compiling or callable(experts.activation) else _known_runner)(backend, *call)
-    if dtype == x.dtype:
-        return run(x, expert_ids, weights, experts)
-    return run(x.to(dtype), expert_ids, weights, experts).to(x.dtype)
+    return expert_block(backend, x, experts)(x, expert_ids, weights, experts)
 
 
-def _runner(backend: str, *call: Any) -> Callable[..., Tensor]:
-    return TABLE[choose(backend, Call(*call))].run
-
-
-_known_runner = functools.cache(_runner)
-
-
-def check_expert_inputs(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights
-) -> None:
+def check_slots(x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
+    """Raise unless each of the T tokens has K ids and K routing weights."""
     check_tensor("x", x, ("T", "D"), FLOATS)
-    (num_tokens, hidden_size), device = x.shape, x.device
-    check_tensor("expert_ids", expert_ids, (num_tokens, "K"), INTEGERS, device)
-    check_tensor("weights", weights, expert_ids.shape, FLOATS, device)
+    check_tensor("expert_ids", expert_ids, (x.shape[0], "K"), INTEGERS, x.device)
+    check_tensor("weights", weights, expert_ids.shape, FLOATS, x.device)
     if expert_ids.shape[1] == 0:
         raise ValueError(f"expert_ids must have at least 1 slot, got {list(expert_ids.shape)}")
-    experts.check(x, out_size=hidden_size)

@@ -9,10 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_ref.kernels.hardware import ceil_div, power_of_two
 from moe_ref.kernels.launch import launch
 from moe_ref.kernels.numerics import dot, round_to
-from moe_ref.kernels.operators import operator
+from moe_ref.kernels.tiling import ceil_div, power_of_two
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -44,14 +43,13 @@ def dense_kernel(
     tl.store(out_ptr + rows * N + columns, out, mask=(rows < T) & (columns < N))
 
 
-def _product_shape(x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> Tensor:
+def empty_product(x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0], dtype=out_dtype)
 
 
-@operator("fixed_tile_matmul", _product_shape)
-def fixed_tile_matmul(x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> Tensor:
-    """``x @ weight.T``, accumulated in fp32 and rounded once."""
-    out, (width, hidden_size) = _product_shape(x, weight, out_dtype), weight.shape
+def product(x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """Return ``x @ weight.T``, accumulated in fp32 and rounded once."""
+    out, (width, hidden_size) = empty_product(x, weight, out_dtype), weight.shape
     block_m, block_n = 128, min(128, max(16, power_of_two(width)))
     if out.numel():
         launch(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moe_ref.backends.fused import wants_triton
+from moe_ref.backends.table import uses_kernels
 from moe_ref.config import RouterConfig
 from moe_ref.routing import Routing, route, router_logits
 from moe_ref.routing.result import with_no_drops
@@ -21,11 +21,11 @@ def route_tokens(
     backend: str,
 ) -> Routing:
     """``route(router_logits(x, weight, bias), ...)``, on inputs that the layer has checked."""
-    fused = wants_triton(backend, x.device, x.dtype)
+    fused = uses_kernels(backend, x.device, x.dtype)
     # The kernel selects by top-k. Given ids (forced, replayed or hashed) have nothing to select.
     selects = fused and expert_ids is None and config.selection == "top_k"
     if fused and x.is_cuda and x.dtype == weight.dtype == torch.bfloat16:
-        from moe_ref.kernels.router_op import TensorCoreLogits, fused_top_k
+        from moe_ref.kernels.ops import TensorCoreLogits, fused_top_k
 
         if selects and bias is None and token_mask is None:
             found = fused_top_k(x.contiguous(), weight, selection_bias, top_k, config)
@@ -54,7 +54,7 @@ def _fused_route(
     selection_bias: Tensor | None,
     token_mask: Tensor | None,
 ) -> Routing:
-    from moe_ref.kernels.router_op import fused_top_k
+    from moe_ref.kernels.ops import fused_top_k
 
     if token_mask is not None:
         logits = logits.where(token_mask[:, None], 0)

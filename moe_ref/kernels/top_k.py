@@ -4,12 +4,21 @@ In PyTorch these steps are a sort and a dozen small kernels. Here a token's E lo
 registers throughout. ``ROUTER`` is a ``config.RouterConfig``.
 """
 
+import functools
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from moe_ref.config import RouterConfig
+from moe_ref.kernels.launch import LaunchPlan, aligned
 from moe_ref.kernels.numerics import round_to
+from moe_ref.kernels.tiling import ceil_div, power_of_two
 
 _LOWEST = tl.constexpr(-(2**31))
+_LOGITS_PER_PROGRAM = 512
 
 
 @triton.jit
@@ -154,3 +163,97 @@ def route_backward_kernel(
     dlogits = ROUTER.scale * grad * weights * _log_score(z, ROUTER)[1]
     dlogits = round_to(tl.where(weights == 0, 0.0, dlogits), dlogits_ptr.dtype.element_ty)
     tl.store(dlogits_ptr + tokens * E + experts, dlogits, mask=exists)
+
+
+@functools.cache
+def _forward_plan(
+    device: torch.device,
+    dtypes: tuple[torch.dtype | None, ...],
+    num_experts: int,
+    top_k: int,
+    score: Any,
+    normalize: bool,
+    scale: float,
+    num_groups: int,
+    top_groups: int,
+    group_top_n: int,
+) -> LaunchPlan:
+    router = RouterConfig(
+        score,
+        normalize=normalize,
+        scale=scale,
+        num_groups=num_groups,
+        top_groups=top_groups,
+        group_top_n=group_top_n,
+    )
+    groups = num_groups if top_groups < num_groups else 1
+    block_g, block_n = power_of_two(groups), power_of_two(num_experts // groups)
+    return LaunchPlan(
+        route_kernel,
+        K=top_k,
+        ROUTER=router,
+        GROUPS=groups,
+        GROUP_SIZE=num_experts // groups,
+        BLOCK_T=ceil_div(_LOGITS_PER_PROGRAM, block_g * block_n),
+        BLOCK_G=block_g,
+        BLOCK_N=block_n,
+    )
+
+
+# The fields of a RouterConfig that the kernels read, as the plain values that an operator takes.
+WEIGHING_SCHEMA = "str score, bool normalize, float scale"
+GROUPS_SCHEMA = "int num_groups, int top_groups, int group_top_n"
+
+
+def empty_choices(logits: Tensor, bias: Tensor | None, top_k: int, *router: Any) -> list[Tensor]:
+    shape, dtypes = (logits.shape[0], top_k), (torch.int64, torch.float32, torch.bool)
+    return [logits.new_empty(*shape, dtype=dtype) for dtype in dtypes]
+
+
+def forward(logits: Tensor, bias: Tensor | None, top_k: int, *router: Any) -> list[Tensor]:
+    """From the logits and the selection bias to ids, weights and which slots are kept."""
+    (num_tokens, num_experts), outputs = logits.shape, empty_choices(logits, bias, top_k)
+    dtypes = (logits.dtype, None if bias is None else bias.dtype)
+    plan = _forward_plan(logits.device, dtypes, num_experts, top_k, *router)
+    grid = (ceil_div(num_tokens, plan.constants["BLOCK_T"]), 1, 1)
+    bias = None if bias is None else aligned(bias)
+    plan.launch(grid, aligned(logits), bias, *outputs, num_tokens)
+    return outputs
+
+
+@functools.cache
+def _backward_plan(
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...],
+    num_experts: int,
+    top_k: int,
+    score: Any,
+    normalize: bool,
+    scale: float,
+) -> LaunchPlan:
+    block_e = power_of_two(num_experts)
+    return LaunchPlan(
+        route_backward_kernel,
+        E=num_experts,
+        K=top_k,
+        ROUTER=RouterConfig(score, normalize=normalize, scale=scale),
+        BLOCK_T=ceil_div(_LOGITS_PER_PROGRAM, block_e),
+        BLOCK_E=block_e,
+    )
+
+
+def empty_grad(logits: Tensor, ids: Tensor, dweights: Tensor, dtype: Any, *weighing: Any) -> Tensor:
+    return logits.new_empty(*logits.shape, dtype=dtype)
+
+
+def backward(
+    logits: Tensor, ids: Tensor, dweights: Tensor, dtype: torch.dtype, *weighing: Any
+) -> Tensor:
+    """From the gradient of the routing weights to that of the logits, in ``dtype``."""
+    (num_tokens, num_experts), dlogits = logits.shape, empty_grad(logits, ids, dweights, dtype)
+    dtypes = (logits.dtype, dweights.dtype, dtype)
+    plan = _backward_plan(logits.device, dtypes, num_experts, ids.shape[1], *weighing)
+    grid = (ceil_div(num_tokens, plan.constants["BLOCK_T"]), 1, 1)
+    inputs = (aligned(logits), aligned(ids), aligned(dweights))
+    plan.launch(grid, *inputs, dlogits, num_tokens)
+    return dlogits

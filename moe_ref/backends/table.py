@@ -1,0 +1,226 @@
+"""The table of backends. Every choice between implementations is made here.
+
+A backend that cannot run says why. The Triton kernels are imported only once they are needed.
+"""
+
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_ref._checks import check_choice
+from moe_ref._compat import constant_when_compiling
+from moe_ref._tensors import compute_dtype
+from moe_ref.activations import ActivationLike
+from moe_ref.backends.unfused import cpu_experts, grouped_mm_experts, unfused_experts
+from moe_ref.grouped import why_not_grouped_mm
+from moe_ref.weights import ExpertWeights, LowRank
+from moe_ref.weights.formats import FORMATS
+
+# From x, the ids, the routing weights and the experts to an output in the dtype of x.
+ExpertBlock = Callable[[Tensor, Tensor, Tensor, ExpertWeights], Tensor]
+
+
+class Call(NamedTuple):
+    """All that the choice of a backend depends on."""
+
+    device: torch.device
+    dtype: torch.dtype  # in which the experts compute
+    num_experts: int
+    activation: ActivationLike
+    gradients: bool  # Autograd is recording, or the call is being compiled.
+    experts: ExpertWeights | None = None  # None stands for ordinary, unquantised weights.
+
+    @staticmethod
+    def of(x: Tensor, experts: ExpertWeights) -> "Call":
+        gradients = torch.compiler.is_compiling() or torch.is_grad_enabled()
+        dtype = compute_dtype(x)
+        return Call(x.device, dtype, experts.num_experts, experts.activation, gradients, experts)
+
+
+class Backend(NamedTuple):
+    load: Callable[[], ExpertBlock]
+    why_not: Callable[[Call], str | None]
+    preferred: Callable[[Call], bool]  # whether "auto" should take it, provided that it can run
+    is_triton: bool = False  # whether the stages around the experts use Triton's kernels too
+
+
+def _load_triton() -> ExpertBlock:
+    from moe_ref.kernels.ops import fused_experts
+
+    return fused_experts
+
+
+def _load_fp8() -> ExpertBlock:
+    from moe_ref.kernels.ops import fp8_experts
+
+    return fp8_experts
+
+
+def _why_not_triton(call: Call) -> str | None:
+    if callable(call.activation):
+        return f"it fuses only the named activations, got activation={call.activation!r}"
+    # Other weights are padded to sizes that the kernels take, but quantised weights cannot be.
+    if call.experts is not None:
+        for weight in call.experts.quantized:
+            (_, hidden_size, expert_size), (_, block_width) = call.experts.down.shape, weight.block
+            if hidden_size % 8 or expert_size % 8 or block_width % 8:
+                return (
+                    "it takes quantised weights whose sizes and blocks are multiples of 8, got "
+                    f"D={hidden_size} and F={expert_size} in blocks of {block_width} columns"
+                )
+    return _why_no_kernels(call.device, call.dtype)
+
+
+def _why_not_fp8(call: Call) -> str | None:
+    projections = () if call.experts is None else (call.experts.gate_up, call.experts.down)
+    if call.gradients or any(isinstance(each, LowRank) for each in projections):
+        return "it is for eager calls under torch.no_grad(), with no adapters"
+    quantized = [] if call.experts is None else call.experts.quantized
+    formats = [weight.format for weight in quantized]
+    if len(formats) < 2 or any(FORMATS[name].bits != 8 for name in formats):
+        return f"both projections must be quantised to FP8, got {formats}"
+    for weight in quantized:
+        depth, (height, width) = weight.shape[2], weight.block
+        if depth % 16 or (width < depth and (height % 128 or width % 128)):
+            return (
+                "it takes rows of a multiple of 16 weights, with one scale each or in blocks of "
+                f"multiples of 128, got {depth} in blocks of {height} x {width}"
+            )
+    return _why_not_triton(call) or _why_no_kernels(call.device, call.dtype, least=(8, 9))
+
+
+def _why_not_cpu(call: Call) -> str | None:
+    if call.device.type != "cpu":
+        return f"it needs a CPU, got device {call.device}"
+    return "it is for eager calls under torch.no_grad()" if call.gradients else None
+
+
+# "auto" takes the first backend that is preferred for the call and can run it, or else
+# the reference.
+TABLE = {
+    "triton": Backend(
+        _load_triton,
+        _why_not_triton,
+        preferred=lambda call: _kernels_are_fast(call.device),
+        is_triton=True,
+    ),
+    # This backend rounds the activations, so it runs only when it is asked for by name.
+    "triton_fp8": Backend(_load_fp8, _why_not_fp8, preferred=lambda call: False, is_triton=True),
+    "grouped_mm": Backend(
+        lambda: grouped_mm_experts,
+        why_not=lambda call: why_not_grouped_mm(call.device, call.dtype, call.num_experts),
+        # On a CPU, grouped_mm is a loop that does not skip the idle experts.
+        preferred=lambda call: call.device.type == "cuda",
+    ),
+    "cpu": Backend(
+        lambda: cpu_experts, _why_not_cpu, preferred=lambda call: not callable(call.activation)
+    ),
+    "reference": Backend(
+        lambda: unfused_experts, why_not=lambda call: None, preferred=lambda call: False
+    ),
+}
+BACKENDS = ("auto", *TABLE)
+
+
+def choose_backend(
+    backend: str,
+    device: torch.device | str,
+    dtype: torch.dtype,
+    num_experts: int = 1,
+    activation: ActivationLike = "swiglu",
+    *,
+    gradients: bool = True,
+) -> str:
+    """Return the backend that :func:`~moe_ref.apply_experts` would run.
+
+    ``"auto"`` takes the fastest that can run, and never Triton's interpreter. Any other name
+    comes back unchanged, or raises with the reason why it cannot run. ``gradients=False`` asks
+    about an eager call under ``torch.no_grad()``.
+    """
+    check_choice("backend", backend, BACKENDS)
+    return choose(backend, Call(torch.device(device), dtype, num_experts, activation, gradients))
+
+
+def choose(backend: str, call: Call) -> str:
+    if backend != "auto":
+        _refuse(backend, TABLE[backend].why_not(call))
+        return backend
+    for name, row in TABLE.items():
+        if row.preferred(call) and not row.why_not(call):
+            return name
+    return "reference"
+
+
+def expert_block(backend: str, x: Tensor, experts: ExpertWeights) -> ExpertBlock:
+    """Return the function that runs ``experts`` on ``x``."""
+    return TABLE[choose(backend, Call.of(x, experts))].load()
+
+
+def uses_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a stage other than the experts, such as the router, runs as a Triton kernel."""
+    if backend == "auto":
+        return _kernels_are_fast(device) and not _why_no_kernels(device, dtype)
+    if TABLE[backend].is_triton:
+        _refuse(backend, _why_no_kernels(device, dtype))
+    return TABLE[backend].is_triton
+
+
+def _refuse(backend: str, reason: str | None) -> None:
+    if reason:
+        raise ValueError(f"backend={backend!r} cannot run: {reason}")
+
+
+@constant_when_compiling
+def _kernels_are_fast(device: torch.device) -> bool:
+    return device.type == "cuda" and not _import_kernels().interpreted
+
+
+@constant_when_compiling
+def _why_no_kernels(
+    device: torch.device, dtype: torch.dtype, least: tuple[int, int] = (8, 0)
+) -> str | None:
+    if dtype == torch.float64:
+        return f"it takes bf16, fp16 or fp32, got {dtype}"
+    failure, interpreted = _import_kernels()
+    if failure or interpreted or device.type == "meta":
+        return failure
+    if device.type != "cuda" or torch.version.hip:
+        return (
+            f"it needs an NVIDIA GPU, got device {device}. To run the kernels slowly on a CPU, "
+            "set TRITON_INTERPRET=1 before Triton is first imported"
+        )
+    if (capability := _capability(device)) < least:
+        return f"it needs compute capability {least[0]}.{least[1]} or more, got {capability}"
+    return None
+
+
+@functools.cache
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+class _Imported(NamedTuple):
+    failure: str | None
+    interpreted: bool = False
+
+
+@functools.cache
+def _import_kernels() -> _Imported:
+    """Import the kernels, which registers their operators."""
+    try:
+        language = importlib.import_module("triton.language")
+    except ImportError as error:
+        return _Imported(f"it needs Triton, which is made for Linux (pip install triton): {error}")
+    compiled = type(language.sum).__name__ == "JITFunction"
+    if compiled and os.environ.get("TRITON_INTERPRET") == "1":
+        return _Imported(
+            "TRITON_INTERPRET=1 was set after Triton was imported; set it before starting Python"
+        )
+    from moe_ref.kernels import numerics, ops  # noqa: F401
+
+    return _Imported(None, numerics.INTERPRETED.value)
