@@ -146,9 +146,9 @@ class ModelLoader:
             setattr(experts, attribute, frozen(weight, dtype, experts.is_transposed))
         self._refuse_unused(source.unread)
         if projections:
-            from moe_ref.hf.checkpoint.writer import QuantizedWriter  # imports transformers
+            from moe_ref.hf.checkpoint.quantizer import ExpertsQuantizer  # imports transformers
 
-            model.hf_quantizer = QuantizedWriter(_per_expert_scheme(expert_keys))
+            model.hf_quantizer = ExpertsQuantizer(_per_expert_scheme(expert_keys))
         return model.to(device)
 
     def _from_state(self, empty: Any, state: dict[str, Tensor], dtype: torch.dtype) -> Any:

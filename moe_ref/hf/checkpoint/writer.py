@@ -8,54 +8,37 @@ DeepSeek-V4 each have a layout of their own for MXFP4.
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moe_ref._io import import_extra
 from moe_ref.hf.checkpoint.reader import expert_modules, scales_for
 from moe_ref.weights import Quantized
 from moe_ref.weights.parameter import PackedWeight, unwrap
 
-if TYPE_CHECKING:
-    from transformers.quantizers.base import HfQuantizer
-else:
-    HfQuantizer = import_extra("transformers.quantizers").HfQuantizer
 
-
-class QuantizedWriter(HfQuantizer):
-    """Stands in as a model's ``hf_quantizer``, which ``save_pretrained`` asks for the tensors."""
-
-    is_trainable = True
-
-    def __init__(self, scheme: str) -> None:
-        self.quantization_config, self.pre_quantized = None, True  # type: ignore[assignment]
-        self._scheme = scheme
-
-    def is_serializable(self) -> bool:
-        return True
-
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        state = model.state_dict()
-        quantized = {key: unwrap(t) for key, t in state.items() if isinstance(t, PackedWeight)}
-        if len(formats := sorted({weight.format for weight in quantized.values()})) != 1:
-            raise ValueError(f"to be saved, the experts must share one format, got {formats}")
-        layout, block = _layout(formats[0], model.config), _common_block(quantized)
-        for key, weight in quantized.items():
-            if state.pop(key).transposed and layout != "gpt-oss":
-                raise ValueError(
-                    f"no published layout holds {model.config.model_type}'s experts in {layout}; "
-                    "gpt-oss can be saved in 'mxfp4', and an adapter can be saved for any model"
-                )
-            if weight.format in ("fp8_block", "int4"):
-                weight = replace(weight, scales=scales_for(weight, block), block=block)
-            state.update(_stored_tensors(key, weight, layout, self._scheme))
-        if getattr(model.config, "expert_dtype", None) == "fp4" and layout != "DeepSeek-V4":
-            model.config.expert_dtype = None
-        unquantized = [name for name, module in model.named_modules() if _has_matrix(module)]
-        model.config.quantization_config = _quantization_config(layout, block, unquantized)
-        return state, {}
+def tensors_to_save(model: Any, scheme: str) -> dict[str, Tensor]:
+    """The tensors of the file. This also describes them in the model's config."""
+    state = model.state_dict()
+    quantized = {key: unwrap(t) for key, t in state.items() if isinstance(t, PackedWeight)}
+    if len(formats := sorted({weight.format for weight in quantized.values()})) != 1:
+        raise ValueError(f"to be saved, the experts must share one format, got {formats}")
+    layout, block = _layout(formats[0], model.config), _common_block(quantized)
+    for key, weight in quantized.items():
+        if state.pop(key).transposed and layout != "gpt-oss":
+            raise ValueError(
+                f"no published layout holds {model.config.model_type}'s experts in {layout}; "
+                "gpt-oss can be saved in 'mxfp4', and an adapter can be saved for any model"
+            )
+        if weight.format in ("fp8_block", "int4"):
+            weight = replace(weight, scales=scales_for(weight, block), block=block)
+        state.update(_stored_tensors(key, weight, layout, scheme))
+    if getattr(model.config, "expert_dtype", None) == "fp4" and layout != "DeepSeek-V4":
+        model.config.expert_dtype = None
+    unquantized = [name for name, module in model.named_modules() if _has_matrix(module)]
+    model.config.quantization_config = _quantization_config(layout, block, unquantized)
+    return state
 
 
 def _layout(format: str, config: Any) -> str:
