@@ -10,7 +10,15 @@ import torch
 
 from moe_ref import BalanceConfig, hf
 from moe_ref.control import override_routing, record_routing, replay_routing
-from tests.tiny_models import assert_all_near, assert_near, gradients, transformers
+from tests.tiny_models import (
+    assert_all_near,
+    assert_near,
+    every_family,
+    gradients,
+    has_experts_interface,
+    tiny_of_any_family,
+    transformers,
+)
 
 E, D, SIZE = 4, 16, 12
 SOURCES = {
@@ -82,6 +90,17 @@ class AnyBlockConfig(AnyConfig):
 def test_the_search_finds_the_families():
     assert len(CLASSES) > 50 and "GptOssExperts" in [name for _, name in CLASSES]
     assert len(BLOCKS) > 50
+
+
+def test_nearly_every_family_has_a_tiny_model():
+    usable, skipped = [], []
+    for family in every_family():
+        try:
+            usable += [family] * has_experts_interface(tiny_of_any_family(family))
+        except pytest.skip.Exception as reason:
+            skipped.append(str(reason))
+    assert len(skipped) <= 5, skipped
+    assert len(usable) > 55 and {"mixtral", "gpt_oss", "qwen3_vl_moe", "kimi_k25"} <= set(usable)
 
 
 @pytest.mark.parametrize(("module", "name"), CLASSES, ids=[name for _, name in CLASSES])
