@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from moe_ref._checks import check_choice
 from moe_ref._tensors import FLOATS, at_least_fp32, check_tensor
-from moe_ref.backends.table import uses_kernels
+from moe_ref.backends.table import choose_backend
 
 # Each fp32 temporary holds at most this many elements (128 MiB), or one row if that is more.
 CHUNK_ELEMENTS = 2**25
@@ -38,7 +38,7 @@ def router_weight_multiply(
         raise TypeError(f"out_dtype must be one of {FLOATS}, got {out_dtype!r}")
     dtype = torch.float64 if torch.float64 in (x.dtype, weights.dtype) else torch.float32
     weights = weights.flatten().to(dtype)
-    if uses_kernels(backend, x.device, torch.promote_types(dtype, out_dtype)):
+    if choose_backend(backend, x.device, torch.promote_types(dtype, out_dtype)) == "triton":
         from moe_ref.kernels.ops import FusedMultiply
 
         return FusedMultiply.apply(x, weights, out_dtype)

@@ -148,7 +148,8 @@ def choose_backend(
 
 def choose(backend: str, call: Call) -> str:
     if backend != "auto":
-        _refuse(backend, TABLE[backend].why_not(call))
+        if reason := TABLE[backend].why_not(call):
+            raise ValueError(f"backend={backend!r} cannot run: {reason}")
         return backend
     for name, row in TABLE.items():
         if row.preferred(call) and not row.why_not(call):
@@ -162,17 +163,12 @@ def expert_block(backend: str, x: Tensor, experts: ExpertWeights) -> ExpertBlock
 
 
 def uses_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a stage other than the experts, such as the router, runs as a Triton kernel."""
-    if backend == "auto":
-        return _kernels_are_fast(device) and not _why_no_kernels(device, dtype)
-    if TABLE[backend].is_triton:
-        _refuse(backend, _why_no_kernels(device, dtype))
-    return TABLE[backend].is_triton
+    """Whether a layer's other stages, such as its router, run as Triton kernels.
 
-
-def _refuse(backend: str, reason: str | None) -> None:
-    if reason:
-        raise ValueError(f"backend={backend!r} cannot run: {reason}")
+    If a backend cannot run, it is left to the experts to say why.
+    """
+    wanted = _kernels_are_fast(device) if backend == "auto" else TABLE[backend].is_triton
+    return wanted and not _why_no_kernels(device, dtype)
 
 
 @constant_when_compiling

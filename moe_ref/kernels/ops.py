@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_ref._compat import take_saved_tensors
-from moe_ref._tensors import cast, compute_dtype, is_traced, without_autocast
+from moe_ref._tensors import cast, compute_dtype, is_traced
 from moe_ref.config import RouterConfig
-from moe_ref.kernels import fold, fp8, invariant_matmul, multiply, passes, top_k
+from moe_ref.kernels import dense_matmul, fold, fp8, multiply, passes, top_k
 from moe_ref.kernels.decode import are_few
 from moe_ref.kernels.inputs import OPTIONS_SCHEMA, flatten, unflatten
 from moe_ref.weights import ExpertWeights
@@ -145,16 +145,8 @@ class _FusedExperts(torch.autograd.Function):
 # The router
 
 
-def _fp32_logits(x: Tensor, weight: Tensor) -> Tensor:
-    with without_autocast(x):
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
-
-
-def _empty_logits(x: Tensor, weight: Tensor) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32)
-
-
-_LOGITS = Operator("router_logits", _fp32_logits, _empty_logits)
+_LOGITS = Operator("router_logits", dense_matmul.router_logits, dense_matmul.empty_product)
+_LOGITS_GRAD = Operator("router_grad", dense_matmul.router_grad, dense_matmul.empty_router_grad)
 _ROUTE_FORWARD = Operator(
     "route_forward",
     top_k.forward,
@@ -180,6 +172,7 @@ class TensorCoreLogits(torch.autograd.Function):
         return _LOGITS.on(x)(x, weight)
 
     @staticmethod
+    @_first_derivatives_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         return _logits_backward(grad, x, weight, ctx.needs_input_grad)
@@ -188,8 +181,9 @@ class TensorCoreLogits(torch.autograd.Function):
 def _logits_backward(
     grad: Tensor, x: Tensor, weight: Tensor, needs_grad: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
-    grad = cast(grad, x.dtype)
-    return grad.mm(weight) if needs_grad[0] else None, grad.T.mm(x) if needs_grad[1] else None
+    grad, product = cast(grad, x.dtype), _LOGITS_GRAD.on(x)
+    dx = product(grad, x, weight, "dx") if needs_grad[0] else None
+    return dx, product(grad, x, weight, "dweight") if needs_grad[1] else None
 
 
 def fused_top_k(
@@ -265,7 +259,7 @@ class FusedMultiply(torch.autograd.Function):
 # Exact mode
 
 _FOLD = Operator("fused_fold", fold.forward, fold.empty_sum)
-_MATMUL = Operator("fixed_tile_matmul", invariant_matmul.product, invariant_matmul.empty_product)
+_MATMUL = Operator("fixed_tile_matmul", dense_matmul.exact_product, dense_matmul.empty_product)
 
 
 def fixed_tile_matmul(x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> Tensor:

@@ -112,6 +112,14 @@ class Tiles(NamedTuple):
 _TWO_PER_SM = Tiles(128, 128, 64, warps=4, stages=3, programs=2)
 
 
+# The router's three matmuls have few outputs, so small tiles are needed to keep the SMs busy.
+ROUTER_TILES = {
+    "forward": Tiles(64, 32, 128, warps=4, stages=4),
+    "dx": Tiles(64, 64, 32, warps=4, stages=3),
+    "dweight": Tiles(64, 32, 128, warps=4, stages=4),
+}
+
+
 def _is_tuned(target: Target) -> bool:
     return target.gpu.capability == 90 and target.element_size == 2
 

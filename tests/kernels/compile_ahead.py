@@ -153,6 +153,9 @@ def launch_everything(thorough):
     logits = empty(64, 256, dtype=torch.float32).requires_grad_()
     router = RouterConfig("sigmoid", num_groups=8, top_groups=4)
     ops.fused_top_k(logits, None, logits[0].detach(), 8, router)[1].sum().backward()
+    ops.TensorCoreLogits.apply(
+        x.requires_grad_(), empty(256, 7168).requires_grad_()
+    ).sum().backward()
     ops.fixed_tile_matmul(x, empty(128, 7168), torch.float32)
     ops.FusedFold.apply(empty(8, 64, 2048), "v1")
 

@@ -60,6 +60,19 @@ def test_logits_that_are_not_finite_still_give_distinct_experts(groups, device):
     torch.testing.assert_close(found.weights[4], route(logits[4:], 2, config).weights[0])
 
 
+@pytest.mark.parametrize(("tokens", "experts", "hidden"), [(0, 4, 8), (1, 5, 7), (150, 40, 136)])
+def test_the_three_matmuls_match_fp64(tokens, experts, hidden, device):
+    from moe_ref.kernels.ops import TensorCoreLogits
+
+    shapes = [(tokens, hidden), (hidden, experts), (experts, tokens)]
+    x, weight, grad = (torch.randn(shape, device=device).bfloat16() for shape in shapes)
+    leaves = [x.requires_grad_(), weight.T.requires_grad_()]
+    found, expected = TensorCoreLogits.apply(*leaves), leaves[0].double() @ leaves[1].double().T
+    torch.testing.assert_close(found, expected.float())
+    ours, theirs = (torch.autograd.grad(y, leaves, grad.T.to(y)) for y in (found, expected))
+    torch.testing.assert_close(ours, theirs)
+
+
 @pytest.mark.gpu
 def test_tensor_core_logits_are_as_good_as_fp32(device):
     layer = MoELayer(MoEConfig(512, 24, 64, 2), device=device, dtype=torch.bfloat16)
