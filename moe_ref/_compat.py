@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -197,6 +197,35 @@ def key_renamer(model: Any) -> Callable[[str], str]:
         return key if renamed not in model_keys and key in model_keys else renamed
 
     return rename
+
+
+def as_stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """These tensors of the model, under the keys and in the layout of its checkpoint."""
+    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    return revert_weight_conversion(model, remove_tied_weights_from_state_dict(state, model))
+
+
+def stored_keys(model: Any, state: dict[str, Tensor]) -> list[str]:
+    """The keys that :func:`as_stored` would give, without converting any weight."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    shapes = {key: torch.empty(tensor.shape, device="meta") for key, tensor in state.items()}
+    return list(revert_weight_conversion(model, shapes))
+
+
+def remember_layout(model: Any, keys: Iterable[str]) -> None:
+    """Make ``save_pretrained`` write the layout that has these keys, as if it had loaded them."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, rename_source_key
+
+    steps = get_model_conversion_mapping(model)
+    converters = [step for step in steps if isinstance(step, WeightConverter)]
+    renamings = [step for step in steps if not isinstance(step, WeightConverter)]
+    for key in keys:
+        rename_source_key(key, renamings, converters)  # type: ignore[arg-type]
+    model._weight_conversions = [step for step in steps if step.was_used()]
 
 
 def convert_tensors(model: Any, name: str, stored: dict[str, Tensor]) -> Tensor:

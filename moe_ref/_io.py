@@ -88,10 +88,10 @@ def is_hub_name(model: str | os.PathLike[str]) -> bool:
     return bool(looks_like_one) and path.suffix != ".json" and not path.exists()
 
 
-def find_model(model: str | os.PathLike[str]) -> Path:
+def find_model(model: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The local path of ``model``. For a hub name, only the small config files are downloaded."""
     if is_hub_name(model):
-        return download(os.fspath(model), _CONFIG_FILES)
+        return download(os.fspath(model), _CONFIG_FILES, revision)
     return Path(model).expanduser()
 
 
@@ -105,6 +105,27 @@ def download(name: str, files: Iterable[str], revision: str | None = None) -> Pa
         raise ValueError(
             f"{name} is not a local file or folder, and downloading it from the hub failed: {error}"
         ) from error
+
+
+def check_absent_from_hub(name: str, file: str, revision: str) -> None:
+    """Raise unless the hub has said, now or earlier, that the model has no such file.
+
+    When the hub cannot be reached, :func:`download` returns whatever is in the cache. A file that
+    is not there may simply never have been downloaded.
+    """
+    hub = import_extra("huggingface_hub")
+    if hub.try_to_load_from_cache(name, file, revision=revision) is not None:
+        return  # the cache remembers a 404
+    with suppress(Exception):  # recent releases cache the list of files, which `download` checks
+        hub.get_cached_repo_tree(name, revision=revision)
+        return
+    try:
+        hub.hf_hub_download(name, file, revision=revision)
+    except Exception as error:
+        if getattr(getattr(error, "response", None), "status_code", None) != 404:
+            raise ValueError(
+                f"{file} of {name} is not in the cache, and downloading it failed: {error}"
+            ) from error
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:

@@ -253,6 +253,8 @@ def randomise(model, seed=0):
             experts = model.config.get_text_config().n_routed_experts
             order = torch.rand(len(tensor), experts, generator=generator).argsort()
             tensor.copy_(order[:, : tensor.shape[1]])
+        elif name.endswith("balancing_biases"):  # transformers resets ZAYA's last one on loading
+            tensor[:-1] = 0.2 * torch.randn(len(tensor) - 1, generator=generator)
         elif tensor.is_floating_point() and "norm" not in name:
             # The first projection passes gpt-oss's clamp at 7 now and then.
             spread = 0.6 if "gate_up" in name else 0.2

@@ -26,7 +26,6 @@ from moe_ref._models.search import find_layers
 from moe_ref.cli.common import choose_ranks, printable
 from moe_ref.cli.report import findings, render
 from moe_ref.control.calibration import default_min_rows
-from moe_ref.hf import use_backend
 from moe_ref.hf.checkpoint.whole_model import ModelLoader
 from moe_ref.routing import count_load, load_stats
 
@@ -50,13 +49,15 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     ranks = choose_ranks(
         args.ep, {layer.num_experts for layer in find_layers(loader.empty_model())}
     )
-    tokenizer = _load_tokenizer(loader.name, loader.config)
+    tokenizer = _load_tokenizer(_tokenizer_source(loader), loader.config)
     ids, words, truncated = _first_tokens(
         _stream_tokens(itertools.chain([start], pieces), tokenizer), args
     )
 
     dtype = None if args.dtype == "auto" else getattr(torch, args.dtype)
-    model = use_backend(loader.load(None, dtype, device))
+    model = loader.load(None, dtype, device)
+    model = model.get_base_model() if loader.adapter else model  # with the adapter's layers in it
+    model = getattr(model, "thinker", model)  # the part of Qwen3-Omni that reads text
     loads, choices = _route(model, ids, _start_tokens(tokenizer), args.window)
     even_share = min(ids_TK.shape[1] / len(loads[name]) for name, ids_TK in choices.items())
     min_rows = default_min_rows(len(ids))
@@ -84,10 +85,22 @@ def _report_path(args: argparse.Namespace) -> Path:
         raise ValueError(f"--out must be a file in a folder that exists, got {args.out}")
     if path.exists() and path.samefile(args.text):
         raise ValueError(f"--out must not be the text itself, got {args.out}")
+    if path.suffix in (".safetensors", ".json") or _holds_other_data(path):
+        raise ValueError(
+            f"--out must be a new HTML file or an earlier report, so that no model or other data "
+            f"is overwritten, got {args.out}"
+        )
     is_device = path.exists() and not path.is_file()
     if not os.access(path if is_device else path.resolve().parent, os.W_OK):
         raise ValueError(f"--out must be in a folder that can be written, got {args.out}")
     return path
+
+
+def _holds_other_data(path: Path) -> bool:
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with open(path, "rb") as file:
+        return b"<title>Routing of " not in file.read(1024)
 
 
 def _device(name: str | None) -> torch.device:
@@ -97,6 +110,13 @@ def _device(name: str | None) -> torch.device:
         ).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"--device must be one that PyTorch has, got {name}: {error}") from error
+
+
+def _tokenizer_source(loader: ModelLoader) -> str:
+    """An adapter may come with a tokenizer of its own."""
+    if loader.adapter and loader.adapter.files.fetch(["tokenizer_config.json"])[0].exists():
+        return loader.adapter.name
+    return loader.name
 
 
 def _load_tokenizer(model: str, config: Any) -> Any:

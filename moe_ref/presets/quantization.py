@@ -17,6 +17,8 @@ BYTES_PER_WEIGHT = {
     "nvfp4": 1 / 2 + 1 / 16,
     "int4": 1 / 2 + 2 / 32,
 }
+# Settings under this key describe a file that only we can read; see hf/checkpoint/writer.py.
+OURS_ONLY = "load_with_moe_ref"
 _METHODS = ("fp8", "mxfp4", "compressed-tensors", "modelopt")
 _FORMAT_OF_SCHEME = {
     # compressed-tensors' names
@@ -28,6 +30,8 @@ _FORMAT_OF_SCHEME = {
     # ModelOpt's names
     "FP8": "fp8_row",
     "FP8_PER_CHANNEL_PER_TOKEN": "fp8_row",
+    "FP8_PB_WO": "fp8_block",
+    "fp8_pb_wo": "fp8_block",
     "NVFP4": "nvfp4",
     "W4A16_NVFP4": "nvfp4",
 }
@@ -41,6 +45,8 @@ def read_quantization(config: Mapping[str, Any], folder: Path) -> dict[str, Any]
     key, keys = "quantization_config", text_model_keys(config)
     settings = config.get(key) or keys.get(key) or {}
     check_type(key, settings, dict)
+    settings = settings.get(OURS_ONLY, settings)
+    check_type(OURS_ONLY, settings, dict)
     if (path := folder / "hf_quant_config.json").exists():
         stated = (stated := read_json(path)).get("quantization", stated)
         check_type(f"quantization in {path}", stated, dict)
@@ -62,9 +68,11 @@ def stated_format(settings: QuantizationConfig) -> str | None:
     if method == "fp8":
         return "fp8_block"
     # A rotation changes what the weights mean, and no key or shape would reveal it.
-    for key in ("transform_config", "sparsity_config"):
-        if settings.get(key):
-            raise ValueError(f"{method} must have no {key}, got {settings[key]}")
+    if transform := settings.get("transform_config"):
+        raise ValueError(f"{method} must have no transform_config, got {transform}")
+    sparsity = settings.get("sparsity_config") or {"format": "dense"}
+    if not isinstance(sparsity, dict) or sparsity.get("format") != "dense":
+        raise ValueError(f"{method} must store its weights densely, got sparsity_config {sparsity}")
     scheme = str(settings.get("quant_algo" if method == "modelopt" else "format"))
     if scheme in ("None", "mixed-precision", "MIXED_PRECISION"):
         return None  # the reader infers each weight's format from its keys

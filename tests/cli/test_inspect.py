@@ -200,7 +200,10 @@ def drop_every_word(folder):
         (lambda f: edit_config(f, transformers_weights="adapter_model.bin"), "must be safetensors"),
         (lambda f: edit_config(f, num_hidden_layers=1), "unused, such as model.layers.1."),
         (lambda f: add_weights(f, {"model.layers.0.mlp.gate.bias": [1.0]}), "1 are unused"),
-        (lambda f: (f / "adapter_config.json").write_text("{}"), "holds an adapter"),
+        (
+            lambda f: (f / "adapter_config.json").write_text("{}"),
+            "must hold adapter_model.safetensors",
+        ),
         (one_fp8_matrix, "must be stored as"),
         (modelopt, "got INT4_AWQ"),
         (

@@ -43,26 +43,37 @@ def read_per_expert(
     rows_each = num_experts * rows // len(modules)
     keys = [f"{module}.weight" for module in modules]
     matrices: list[Any] = [read_weight(source, key, (rows_each, columns)) for key in keys]
-    first = matrices[0]
-    for key, matrix in zip(keys, matrices, strict=True):
-        if _storage(matrix) != _storage(first):
-            raise ValueError(
-                f"{source.prefix}{key} must be stored as {keys[0]} is, in {_storage(first)}, "
-                f"got {_storage(matrix)}"
-            )
-    if isinstance(first, Tensor):
+    _check_stored_alike(source, dict(zip(keys, matrices, strict=True)))
+    if isinstance(matrices[0], Tensor):
         return torch.cat(matrices).view(num_experts, rows, columns)
+    return _join_rows(matrices, num_experts)
 
-    def stack(parts: list[Tensor]) -> Tensor:
-        return torch.cat(parts, dim=1)[0].unflatten(0, (num_experts, -1))
+
+def _check_stored_alike(source: Source, weights: dict[str, Any]) -> None:
+    first_key, first = next(iter(weights.items()))
+    for key, weight in weights.items():
+        if _storage(weight) != _storage(first):
+            raise ValueError(
+                f"{source.prefix}{key} must be stored as {first_key} is, in {_storage(first)}, "
+                f"got {_storage(weight)}"
+            )
+
+
+def _join_rows(parts: list[Any], num_experts: int) -> Quantized:
+    """Put quantised matrices, or whole stacks, one above the other to make a projection."""
+    first = parts[0]
+
+    def join(tensors: list[Tensor]) -> Tensor:
+        return torch.cat(tensors, dim=1).flatten(0, 1).unflatten(0, (num_experts, -1))
 
     # If the gate matrix ends in a partial block, the up matrix would start in the middle of one.
     # Shorter blocks, which divide the gate's rows, avoid that.
     height, width = first.block
-    block = (height if rows_each == rows else math.gcd(rows_each, height), width)
-    codes = stack([matrix.codes for matrix in matrices])
-    scales = stack([scales_for(matrix, block) for matrix in matrices])
-    row_scales = None if first.row_scales is None else stack([m.row_scales for m in matrices])
+    one_part_each = len(parts) * first.shape[0] == num_experts
+    block = (height if one_part_each else math.gcd(first.shape[1], height), width)
+    codes = join([part.codes for part in parts])
+    scales = join([scales_for(part, block) for part in parts])
+    row_scales = None if first.row_scales is None else join([part.row_scales for part in parts])
     return Quantized(first.format, codes, scales, block, row_scales)
 
 
@@ -86,12 +97,16 @@ def read_stack(
     if f"{key}_blocks" in source.unread:
         return _read_gpt_oss_blocks(source, key, shape)
     stored: dict[str, Any] = {each: read_weight(source, each) for each in keys}
+    _check_stored_alike(source, stored)
     weight = stored[key]
     if convert and isinstance(weight, Tensor):
         weight = convert(stored)
     elif convert:
-        # The scales can follow a conversion only if it does nothing, or transposes.
-        codes, converted = weight.codes, convert({key: weight.codes}).view(torch.uint8)
+        # The scales can follow a conversion only if it joins gate and up, or transposes.
+        converted = convert({each: part.codes for each, part in stored.items()}).view(torch.uint8)
+        if len(keys) > 1:
+            weight = _join_rows(list(stored.values()), shape[0])
+        codes = weight.codes
         if not converted.equal(codes.view(torch.uint8)):
             if not converted.equal(codes.mT.view(torch.uint8)):
                 raise ValueError(f"{name} cannot stay quantised, as transformers rearranges it")
@@ -104,8 +119,13 @@ def read_stack(
 def read_weight(source: Source, key: str, shape: Sequence[int] | None = None) -> Tensor | Quantized:
     """Read one matrix or stack, of ``shape`` if given. A quantised matrix is a stack of one."""
     if f"{key}_packed" not in source.unread:
-        has_scales = not source.unread.isdisjoint(_scale_keys(key))
-        if not has_scales or source.peek(key).dtype in FLOATS:
+        if f"{key}_weight_scale" in source.unread:
+            raise ValueError(
+                f"{source.prefix}{key}_weight_scale belongs to ModelOpt's scheme for stacked "
+                "experts, as in its gpt-oss and Llama 4 exports, which is not supported; load the "
+                "model that it was made from"
+            )
+        if source.peek(key).element_size() > 1:
             return source.take(shape, key)
     return _QuantizedParts(source, key, shape).read()
 
@@ -114,10 +134,11 @@ def read_dequantized(
     source: Source, key: str, dtype: torch.dtype, shape: Sequence[int] | None = None
 ) -> Tensor:
     """Read a weight for a module that needs floats. Only a quantised one is cast to ``dtype``."""
+    is_stack = source.peek(f"{key}_packed", key).ndim == 3
     weight = read_weight(source, key, shape)
     if isinstance(weight, Tensor):
         return weight
-    return weight.dequantize(dtype)[0] if key.endswith(".weight") else weight.dequantize(dtype)
+    return weight.dequantize(dtype) if is_stack else weight.dequantize(dtype)[0]
 
 
 def list_weights(source: Source) -> tuple[set[str], set[str]]:
@@ -152,22 +173,36 @@ class _QuantizedParts:
         self.codes_key = source.find(f"{key}_packed", key)
         codes = source.peek(self.codes_key)
         self.per_element = 8 if self._has("_shape") else 2 if codes.dtype in _BYTES else 1
+        if codes.ndim not in (2, 3):
+            raise ValueError(
+                f"{source.prefix}{self.codes_key} must be a matrix or a stack of matrices to be "
+                f"quantised, got the shape {list(codes.shape)}"
+            )
         shape = shape or (*codes.shape[:-1], self.per_element * codes.shape[-1])
         self.stack, self.rows, self.columns = shape[:-2], shape[-2], shape[-1]
 
     def read(self) -> Quantized:
-        if self._has("_scale_2") or self._has("_global_scale"):
-            return self._nvfp4()
         if self._has("_shape"):
             return self._int4()
-        return self._mxfp4() if self.per_element == 2 or self._has("_packed") else self._fp8()
+        if self.per_element == 1 and not self._has("_packed"):
+            return self._fp8()
+        # Of the 4-bit floats, only NVFP4 has its block scales in E4M3.
+        is_nvfp4 = self.source.peek(*_scale_keys(self.key)).dtype == E4M3
+        if is_nvfp4 or self._has("_scale_2") or self._has("_global_scale"):
+            return self._nvfp4()
+        return self._mxfp4()
 
     def _nvfp4(self) -> Quantized:
         # ModelOpt multiplies by the matrix's scale, and compressed-tensors divides by it.
-        if self._has("_scale_2"):
-            matrix_scale = self._take((), FLOATS, f"{self.key}_scale_2").float()
-        else:
-            matrix_scale = 1 / self._take((1,), FLOATS, f"{self.key}_global_scale").float()
+        key = self.source.find(f"{self.key}_scale_2", f"{self.key}_global_scale")
+        divides = key.endswith("_global_scale")
+        stored = self._take((1,) if divides else (), FLOATS, key).float()
+        matrix_scale = 1 / stored if divides else stored
+        if (bad := ~(matrix_scale.isfinite() & (matrix_scale > 0))).any():
+            raise ValueError(
+                f"{self.source.prefix}{key} must be positive and finite, "
+                f"got {stored[bad][0].item()}"
+            )
         row_scales = matrix_scale.reshape(-1, 1).expand(-1, self.rows)
         codes, scales = self._four_bit_codes(), self._scales((1, 16), (E4M3,))
         return Quantized("nvfp4", codes, scales, (1, 16), row_scales)
@@ -188,12 +223,15 @@ class _QuantizedParts:
     def _fp8(self) -> Quantized:
         source, scale_keys = self.source, _scale_keys(self.key)
         codes = self._take((self.rows, self.columns), (E4M3,), self.key)
-        grid = source.peek(*scale_keys).shape[len(self.stack) :]
+        _check_finite(source.prefix + self.key, codes)
+        key = source.find(*scale_keys)
+        grid = source.peek(key).shape[len(self.stack) :]
         has_no_blocks = source.quantization.get("weight_block_size", "unstated") is None
         one_scale = grid in ((), (1,)) or (has_no_blocks and grid == (1, 1))
-        if one_scale or grid == (self.rows, 1):
-            scales = source.take(None, *scale_keys).reshape(len(codes), -1, 1)
-            return Quantized("fp8_row", codes, scales.expand(-1, self.rows, 1), (1, self.columns))
+        if one_scale or grid in ((self.rows,), (self.rows, 1)):
+            scales = _take_scales(source, key, (*self.stack, *grid), (*SCALE_DTYPES, torch.uint8))
+            scales = scales.reshape(len(codes), -1, 1).expand(-1, self.rows, 1)
+            return Quantized("fp8_row", codes, scales, (1, self.columns))
         block = stated_block(source.quantization, "fp8_block", self.columns)
         scales = self._scales(block, (*SCALE_DTYPES, torch.uint8))
         return Quantized("fp8_block", codes, scales, block)
@@ -202,9 +240,14 @@ class _QuantizedParts:
         return self._take((self.rows, self.columns // 2), _BYTES, self.codes_key).view(torch.uint8)
 
     def _scales(self, block: tuple[int, int], dtypes: Sequence[torch.dtype]) -> Tensor:
-        grid = (math.ceil(self.rows / block[0]), math.ceil(self.columns / block[1]))
-        scales = self._take(grid, dtypes, *_scale_keys(self.key))
-        return scales.view(E8M0) if scales.dtype == torch.uint8 else scales
+        key = self.source.find(*_scale_keys(self.key))
+        rows, columns = math.ceil(self.rows / block[0]), math.ceil(self.columns / block[1])
+        # ModelOpt keeps the two axes that it took each block's maximum over.
+        has_four_axes = self.source.peek(key).ndim == len(self.stack) + 4
+        grid = (rows, 1, columns, 1) if has_four_axes else (rows, columns)
+        return _take_scales(self.source, key, (*self.stack, *grid), dtypes).reshape(
+            -1, rows, columns
+        )
 
     def _has(self, suffix: str) -> bool:
         return self.key + suffix in self.source.unread
@@ -213,6 +256,27 @@ class _QuantizedParts:
         """Take a part that has ``shape`` for each matrix, and return it with an expert axis."""
         tensor = self.source.take((*self.stack, *shape), *keys, dtypes=dtypes)
         return tensor if self.stack else tensor[None]
+
+
+def _take_scales(
+    source: Source, key: str, shape: Sequence[int], dtypes: Sequence[torch.dtype]
+) -> Tensor:
+    scales = source.take(shape, key, dtypes=dtypes)
+    scales = scales.view(E8M0) if scales.dtype == torch.uint8 else scales
+    _check_finite(source.prefix + key, scales)
+    return scales
+
+
+def _check_finite(name: str, tensor: Tensor) -> None:
+    """The kernels decode 8-bit floats by their bits, so they would read a NaN as a number."""
+    if tensor.dtype == E4M3:
+        is_finite = (tensor.view(torch.uint8) & 0x7F).max() < 0x7F
+    elif tensor.dtype == E8M0:
+        is_finite = tensor.view(torch.uint8).max() < 0xFF
+    else:
+        is_finite = tensor.isfinite().all()
+    if not is_finite:
+        raise ValueError(f"{name} must be finite, but it holds NaN or infinity")
 
 
 def _scale_keys(key: str) -> list[str]:
@@ -224,8 +288,8 @@ def _read_gpt_oss_blocks(source: Source, key: str, shape: Sequence[int]) -> Quan
     """gpt-oss's MXFP4 is ``[E, out, in]``, although its unquantised weights are transposed."""
     grid = (shape[0], shape[1], shape[2] // 32)
     codes = source.take((*grid, 16), f"{key}_blocks", dtypes=(torch.uint8,))
-    scales = source.take(grid, f"{key}_scales", dtypes=(torch.uint8,))
-    return Quantized("mxfp4", codes.flatten(2), scales.view(E8M0), (1, 32))
+    scales = _take_scales(source, f"{key}_scales", grid, (torch.uint8,))
+    return Quantized("mxfp4", codes.flatten(2), scales, (1, 32))
 
 
 def _transpose(weight: Tensor | Quantized, name: str) -> Tensor | Quantized:

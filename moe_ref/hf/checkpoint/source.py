@@ -1,7 +1,8 @@
 """Opening a checkpoint's safetensors files, and accounting for every tensor in them."""
 
+import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,17 @@ import torch
 from torch import Tensor
 
 from moe_ref._checks import check_type
-from moe_ref._io import download, open_safetensors, read_json
+from moe_ref._io import download, find_model, is_hub_name, open_safetensors, read_json
 from moe_ref._tensors import FLOATS, check_tensor
 from moe_ref.presets.quantization import QuantizationConfig, read_quantization, stated_format
 
 _MAX_INDEX_BYTES = 256 * 2**20
 # We quantise weights only, so the scales of activations and of the KV cache are not needed.
-_ACTIVATION_SCALE = re.compile(r"(\.(input|input_global|k|v)_scale|activation_scale|\.qscale_act)$")
+_ACTIVATION_SCALE = re.compile(
+    r"(\.(q|k|v|kv|prob)_scale|[._](input|input_global|output|activation)_scale|\.qscale_act)$"
+)
+# Published names of architectures that transformers knows under another name.
+_MODEL_TYPES = {"kimi_k2": "deepseek_v3"}
 
 
 class Source:
@@ -31,12 +36,13 @@ class Source:
 
     def __init__(
         self,
-        keys: Iterable[str],
+        keys: Collection[str],
         read: Callable[[str], Tensor],
         prefix: str,
         quantization: QuantizationConfig | None = None,
     ) -> None:
-        self.unread, self._read = set(keys), read
+        self.activation_scales = {key for key in keys if _ACTIVATION_SCALE.search(key)}
+        self.unread, self._read = set(keys) - self.activation_scales, read
         self.prefix, self.quantization = prefix, quantization or {}
 
     def find(self, *spellings: str) -> str:
@@ -80,14 +86,29 @@ class CheckpointFiles:
     """
 
     def __init__(self, path: Path, prefix: str = "", hub_name: str | None = None) -> None:
-        self.path, self.prefix, self._hub_name = path, prefix, hub_name
-        self.folder = path if path.is_dir() else path.parent
+        self.path, self.prefix, self.hub_name = path, prefix, hub_name
+        self.folder = path.parent if path.is_file() else path
+        self.name = hub_name or str(path)
+
+    @classmethod
+    def of_model(
+        cls, model: str | os.PathLike[str], revision: str | None = None
+    ) -> "CheckpointFiles":
+        """The files of a folder, or of a name on the hub."""
+        hub_name = os.fspath(model) if is_hub_name(model) else None
+        if (folder := find_model(model, revision)).is_file():
+            raise ValueError(f"the model must be a folder or a hub name, got the file {model}")
+        return cls(folder, hub_name=hub_name)
 
     @cached_property
     def config(self) -> dict[str, Any]:
         """The parsed ``config.json``. It is empty if there is no such file."""
         path = self.folder / "config.json"
-        return read_json(path) if path.exists() else {}
+        config = read_json(path) if path.exists() else {}
+        for values in (config, config.get("text_config")):
+            if isinstance(values, dict) and str(values.get("model_type")) in _MODEL_TYPES:
+                values["model_type"] = _MODEL_TYPES[values["model_type"]]
+        return config
 
     def quantization(self) -> QuantizationConfig:
         """The ``quantization_config``, which may be empty. An unknown scheme raises."""
@@ -98,11 +119,7 @@ class CheckpointFiles:
     def open(self, copy: bool = False) -> Source:
         """Map the files into memory. Without ``copy``, the tensors are views of the files."""
         files = self.open_shards()
-        keys = [
-            key.removeprefix(self.prefix)
-            for key in files
-            if key.startswith(self.prefix) and not _ACTIVATION_SCALE.search(key)
-        ]
+        keys = [key.removeprefix(self.prefix) for key in files if key.startswith(self.prefix)]
 
         def read(key: str) -> Tensor:
             tensor = files[self.prefix + key].get_tensor(self.prefix + key)
@@ -127,20 +144,19 @@ class CheckpointFiles:
     def _shards(self) -> list[Path]:
         if not self.path.is_dir():
             return [self.path]
-        if not (paths := self._shards_by_name() or sorted(self.folder.glob("*.safetensors"))):
+        if not (paths := self.named_shards() or sorted(self.folder.glob("*.safetensors"))):
             raise ValueError(
-                f"{self._hub_name or self.folder} must hold .safetensors files; pickled weights "
-                "are not read"
+                f"{self.name} must hold .safetensors files; pickled weights are not read"
             )
         return paths
 
-    def _shards_by_name(self) -> list[Path]:
+    def named_shards(self) -> list[Path]:
         """The files that transformers would load, in its order of preference."""
         if named := self.config.get("transformers_weights"):
             (path,) = self._require([str(named)])
         else:
             # Saving one file over a sharded model leaves the old index behind, so the file wins.
-            single, index = self._fetch(["model.safetensors", "model.safetensors.index.json"])
+            single, index = self.fetch(["model.safetensors", "model.safetensors.index.json"])
             path = single if single.exists() else index
         if not path.exists():
             return []
@@ -159,13 +175,14 @@ class CheckpointFiles:
                 raise ValueError(
                     f"weights must be safetensors files in the model's folder, got {name}"
                 )
-        paths = self._fetch(names)
+        paths = self.fetch(names)
         if missing := [path for path in paths if not path.exists()]:
             raise FileNotFoundError(f"the model's weights are in {missing[0]}, which is missing")
         return paths
 
-    def _fetch(self, names: list[str]) -> list[Path]:
-        if self._hub_name and names:
+    def fetch(self, names: list[str]) -> list[Path]:
+        """The paths of these files, which need not exist. A hub model's are downloaded."""
+        if self.hub_name and names:
             # A snapshot is named after its commit, so the weights match the config that we read.
-            download(self._hub_name, names, revision=self.folder.name)
+            download(self.hub_name, names, revision=self.folder.name)
         return [self.folder / name for name in names]

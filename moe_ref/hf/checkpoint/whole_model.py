@@ -5,12 +5,12 @@ no memory. We then read those experts one projection at a time, so that a model 
 while it loads is never in memory unquantised.
 """
 
-import copy
 import functools
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,11 +18,13 @@ from torch import Tensor
 
 from moe_ref import weights
 from moe_ref._checks import check_choice
-from moe_ref._compat import convert_tensors, key_renamer
-from moe_ref._io import find_model, import_extra, is_hub_name, read_json
+from moe_ref._compat import convert_tensors, key_renamer, remember_layout
+from moe_ref._io import check_absent_from_hub, read_json
 from moe_ref._models.transformers_block import is_interface_experts
 from moe_ref._tensors import FLOATS
 from moe_ref.backends.table import BACKENDS
+from moe_ref.hf.checkpoint.adapter import Adapter
+from moe_ref.hf.checkpoint.model_config import build_config, empty_models
 from moe_ref.hf.checkpoint.reader import (
     expert_modules,
     list_weights,
@@ -30,23 +32,21 @@ from moe_ref.hf.checkpoint.reader import (
     read_per_expert,
     read_stack,
 )
+from moe_ref.hf.checkpoint.saving import save_safely
 from moe_ref.hf.checkpoint.source import CheckpointFiles, Source
 from moe_ref.hf.experts_backend import use_backend
-from moe_ref.presets.families import text_model_keys
-from moe_ref.presets.outline import check_limits
 from moe_ref.weights import Quantized
-from moe_ref.weights.formats import FORMATS
+from moe_ref.weights.formats import E4M3, FORMATS
 from moe_ref.weights.parameter import frozen
 
-# Config keys that could make transformers run remote code, fetch kernels or open other files.
-_UNSAFE_CONFIG_KEY = re.compile(
-    r"_*(auto_map|transformers_weights|quantization_config|(attn|experts)_impl)"
-)
-# Weights that may go unused, because the text layers do not depend on them: output heads,
-# multi-token prediction, and vision or audio towers.
-_MAY_GO_UNUSED = re.compile(
-    r"(^|[._])(lm_head.*\.(weight|bias)$|mtp|visual|vision|audio|multi_?modal|talker|code2wav)"
-)
+# The text layers do not depend on these parts. So a checkpoint may hold one that the model lacks.
+_OPTIONAL_PARTS = {
+    "the output head": re.compile(r"(^|\.)lm_head"),
+    "multi-token prediction": re.compile(r"(^|[._])mtp"),
+    "the vision tower": re.compile(r"(^|[._])(visual|vision|multi_?modal)"),
+    "the audio tower": re.compile(r"(^|[._])audio"),
+    "speech output": re.compile(r"(^|[._])(talker|code2wav)"),
+}
 _PER_EXPERT_KEY = re.compile(
     r"(?P<experts>.*experts)\.\d+\.(?P<matrix>gate_proj|up_proj|down_proj|w1|w2|w3)\.weight"
 )
@@ -62,6 +62,9 @@ def load_model(
 ) -> Any:
     """Load a transformers model, and run its experts on our backend.
 
+    The model has the class that its checkpoint names, with any vision or audio tower. Tensors that
+    the class has no place for, such as multi-token-prediction layers, are named in a warning.
+
     Experts that are stored quantised stay quantised, and ``quantize`` quantises the others as they
     are read. Each quantised projection is a frozen parameter with its usual name, shape and dtype.
     So the model generates, moves with ``.to`` and takes PEFT's adapters, and ``save_pretrained``
@@ -70,6 +73,7 @@ def load_model(
 
     Args:
         path: A folder with a ``config.json`` and safetensors weights, or a name on the hub.
+            It may also be a PEFT adapter, which is then loaded onto its base model.
         quantize: A format of :func:`~moe_ref.weights.quantize`, for the routed experts. For a
             quantised checkpoint, leave it out or name the checkpoint's own format.
         dtype: The dtype of the unquantised weights and of the experts' arithmetic. By default it
@@ -82,47 +86,47 @@ def load_model(
         check_choice("quantize", quantize, FORMATS)
     if dtype not in (None, *FLOATS):
         raise TypeError(f"dtype must be one of {FLOATS}, got {dtype!r}")
-    return use_backend(ModelLoader(path).load(quantize, dtype, device), backend)
+    return ModelLoader(path).load(quantize, dtype, device, backend)
 
 
 class ModelLoader:
     """Checks a model's config at once, so that a bad one fails before any weight is fetched."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        hub_name, folder = os.fspath(path) if is_hub_name(path) else None, find_model(path)
-        if folder.is_file():
-            raise ValueError(f"the model must be a folder or a hub name, got the file {path}")
-        self.name = hub_name or str(folder)
-        values = _safe_config(read_json(folder / "config.json"))
-        check_limits(text_model_keys(values))
-        transformers = import_extra("transformers")
-        if str(values.get("model_type")) not in transformers.CONFIG_MAPPING:
-            raise ValueError(
-                f"model_type must be one that transformers {transformers.__version__} has built "
-                f"in, as remote code is never run, got {values.get('model_type')!r}"
-            )
-        if (folder / "adapter_config.json").exists():
-            raise ValueError(f"{path} holds an adapter; merge it, and save that model on its own")
-        self._files = CheckpointFiles(folder, hub_name=hub_name)
-        self._files.quantization()  # refuses an unknown scheme
-        self.config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+        files = CheckpointFiles.of_model(path)
+        self.adapter = Adapter(files) if (files.folder / "adapter_config.json").exists() else None
+        self.files = self.adapter.base_files() if self.adapter else files
+        self.name = self.files.name
+        if not self.files.config:
+            read_json(self.files.folder / "config.json")  # raises if the file is missing
+        self.config = build_config(self.files.config)
+        self.files.quantization()  # refuses an unknown scheme
 
-    def empty_model(self) -> Any:
-        """The model on the meta device. For a multimodal model, this may be its text part only."""
-        transformers = import_extra("transformers")
-        is_causal = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        auto_class = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-        with torch.device("meta"):
-            return auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=False)
+    def empty_model(self, fits: Callable[[Any], bool] = lambda model: True) -> Any:
+        """The model on the meta device: the first class that ``fits``, or else the named one."""
+        models = empty_models(self.config)
+        if (named := next(models, None)) is None:
+            raise ValueError(f"transformers has no model class for {self.config.model_type}")
+        return named if fits(named) else next(filter(fits, models), named)
 
-    def load(self, quantize: str | None, dtype: Any, device: torch.device | str) -> Any:
+    def load(
+        self, quantize: str | None, dtype: Any, device: torch.device | str, backend: str = "auto"
+    ) -> Any:
         """The model with its weights. The arguments are those of :func:`load_model`."""
         dtype = dtype or self.config.dtype or self.config.get_text_config().dtype or torch.bfloat16
-        empty = use_backend(self.empty_model())  # refuses a model without experts
-        source = self._files.open()
-        source.unread -= _multi_token_prediction_keys(source.unread)
+        empty = use_backend(self.empty_model(), backend)  # refuses a model without experts
+        source = self.files.open()
+        if not self._fits(empty, source):
+            empty = self.empty_model(lambda model: self._fits(model, source))
+        self._check_size(empty, source)
+        rename = functools.cache(key_renamer(empty))
+        left_out = _set_aside_optional_parts(empty, source, rename)
         unquantized, quantized = list_weights(source)
-        projections = _projections_to_quantize(empty, unquantized, quantized, bool(quantize))
+        projections = _stored_projections(empty, unquantized | quantized, rename)
+        if not quantize:
+            projections = {
+                name: keys for name, keys in projections.items() if quantized & set(keys)
+            }
         expert_keys = {key for keys in projections.values() for key in keys}
 
         state = {}
@@ -131,49 +135,82 @@ class ModelLoader:
                 state[key] = read_dequantized(source, key, dtype)
             else:
                 state[key] = source.take(None, key, dtypes=None)
+        # transformers drops some keys without reporting them, such as those of old buffers.
+        model_keys = empty.state_dict().keys()
+        left_out["other"] = {key for key in state if rename(key) not in model_keys}
         for name in projections:
             state[name] = torch.zeros((), dtype=dtype).expand(empty.get_parameter(name).shape)
         model = self._from_state(empty, state, dtype)
+        unscaled = (key for key, tensor in state.items() if tensor.dtype == E4M3)
+        self._refuse("in FP8 under names whose scales we do not know", unscaled)
+        remember_layout(model, unquantized | quantized)  # transformers did not see all the keys
         del state
 
-        for name, keys in projections.items():
+        for name in _projection_names(model) if quantize else projections:
             # Opening the files again unmaps the pages that the last projection was read from.
-            unread, source = source.unread, self._files.open()
+            unread, source = source.unread, self.files.open()
             source.unread = unread
-            weight = _quantized(_read(source, model, name, keys).to(device), name, quantize)
+            weight = _read(source, model, name, projections.get(name, [])).to(device)
             path, _, attribute = name.rpartition(".")
-            experts = model.get_submodule(path)
+            experts, weight = model.get_submodule(path), _quantized(weight, name, quantize)
             setattr(experts, attribute, frozen(weight, dtype, experts.is_transposed))
-        self._refuse_unused(source.unread)
-        if projections:
+        self._refuse("unused", source.unread)
+        self._warn_of(left_out)
+        if projections or quantize:
             from moe_ref.hf.checkpoint.quantizer import ExpertsQuantizer  # imports transformers
 
-            model.hf_quantizer = ExpertsQuantizer(_per_expert_scheme(expert_keys))
-        return model.to(device)
+            model.hf_quantizer = ExpertsQuantizer()
+        model = use_backend(model.to(device), backend)
+        save_safely(model)
+        return self.adapter.load_onto(model) if self.adapter else model
+
+    def _fits(self, model: Any, source: Source) -> bool:
+        """Whether the files suit this class of model.
+
+        A fine-tune of a vision-language model's text part often keeps the whole model's config,
+        and an adapter of that part has the text model's names for its layers.
+        """
+        is_vision = _OPTIONAL_PARTS["the vision tower"].search
+        if any(map(is_vision, model.state_dict())):
+            renamed = map(key_renamer(model), sorted(source.unread, key=lambda k: not is_vision(k)))
+            if not any(map(is_vision, renamed)):
+                return False
+        return self.adapter is None or self.adapter.fits(model)
+
+    def _check_size(self, model: Any, source: Source) -> None:
+        """transformers allocates whatever the files lack, before it reports what that is."""
+        most = 2 * sum(source.peek(key).nbytes for key in source.unread)  # at 4 bits a weight
+        if (needed := model.num_parameters()) > most:
+            raise ValueError(
+                f"the weights of {self.name} must fit its config, but the config describes "
+                f"{needed:,} parameters, and the files hold only {most // 2:,} bytes"
+            )
 
     def _from_state(self, empty: Any, state: dict[str, Tensor], dtype: torch.dtype) -> Any:
-        generation = None
-        if (path := self._files.folder / "generation_config.json").exists():
-            generation = import_extra("transformers").GenerationConfig.from_dict(read_json(path))
         model, report = type(empty).from_pretrained(
             None,
             config=empty.config,
             state_dict=state,
             dtype=dtype,
-            generation_config=generation,
+            generation_config=self._generation_config(empty),
             use_kernels=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that we can name them below
         )
         self._refuse("missing", report["missing_keys"])
         self._refuse("of another shape", (key for key, *_ in report["mismatched_keys"]))
-        self._refuse_unused(report["unexpected_keys"])
+        self._refuse("unused", report["unexpected_keys"])
         # PEFT copies this name into an adapter's config.
         model.name_or_path = model.config.name_or_path = self.name
         return model
 
-    def _refuse_unused(self, keys: Iterable[str]) -> None:
-        self._refuse("unused", (key for key in keys if not _MAY_GO_UNUSED.search(key)))
+    def _generation_config(self, empty: Any) -> Any:
+        path = self.files.folder / "generation_config.json"
+        if self.files.hub_name and not path.exists():
+            check_absent_from_hub(self.name, path.name, revision=path.parent.name)
+        if not (path.exists() and empty.can_generate()):
+            return None
+        return type(empty.generation_config).from_dict(read_json(path))
 
     def _refuse(self, fault: str, keys: Iterable[str]) -> None:
         if found := sorted(keys):
@@ -182,21 +219,60 @@ class ModelLoader:
                 f"{fault}, such as {found[0]}"
             )
 
+    def _warn_of(self, left_out: dict[str, set[str]]) -> None:
+        parts = [f"{part} ({_summarize(keys)})" for part, keys in left_out.items() if keys]
+        if parts:
+            warnings.warn(
+                f"The model has no place for these tensors of {self.name}, so they are not loaded "
+                f"and save_pretrained will not write them: {'; '.join(parts)}",
+                stacklevel=4,
+            )
 
-def _projections_to_quantize(
-    model: Any, unquantized: set[str], quantized: set[str], quantize_all: bool
-) -> dict[str, list[str]]:
-    """For each projection that will be quantised in memory, the keys of its stored weights."""
-    if not quantized and not quantize_all:
-        return {}
-    projections = {
+
+def _summarize(keys: set[str]) -> str:
+    """Name the keys, with a star for the numbers of those that differ only in their numbers."""
+    pattern_of = {key: re.sub(r"\.\d+\.", ".*.", key) for key in sorted(keys)}
+    counts = Counter(pattern_of.values())
+    names = {key if counts[p] == 1 else f"{counts[p]} of {p}": p for key, p in pattern_of.items()}
+    return ", ".join(names)
+
+
+def _set_aside_optional_parts(
+    model: Any, source: Source, rename: Callable[[str], str]
+) -> dict[str, set[str]]:
+    """Remove from ``source`` the keys of the parts that the model lacks. Return them by part."""
+    model_keys = model.state_dict().keys()
+    # A parameter of the model may happen to be named like an activation scale.
+    source.unread |= {key for key in source.activation_scales if rename(key) in model_keys}
+    left_out = {"activation scales": source.activation_scales - source.unread}
+    strangers = {key for key in source.unread if rename(key) not in model_keys}
+    for part, pattern in _OPTIONAL_PARTS.items():
+        if not any(map(pattern.search, model_keys)):
+            left_out[part] = set(filter(pattern.search, strangers))
+            strangers -= left_out[part]
+    # DeepSeek and GLM store multi-token prediction as extra layers.
+    layers = tuple(key.partition("eh_proj")[0] for key in strangers if ".eh_proj." in key)
+    extra = {key for key in source.unread if key.startswith(layers)}
+    left_out.setdefault("multi-token prediction", set()).update(extra)
+    source.unread.difference_update(*left_out.values())
+    return left_out
+
+
+def _projection_names(model: Any) -> list[str]:
+    return [
         f"{path}.{name}"
         for path, module in model.named_modules()
         if is_interface_experts(module)
         for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
-    }
-    rename, keys_of = functools.cache(key_renamer(model)), defaultdict(list)
-    for key in sorted(unquantized | quantized):
+    ]
+
+
+def _stored_projections(
+    model: Any, keys: set[str], rename: Callable[[str], str]
+) -> dict[str, list[str]]:
+    """For each projection of the model's experts, the keys of its stored weights."""
+    projections, keys_of = set(_projection_names(model)), defaultdict(list)
+    for key in sorted(keys):
         candidates = [key]
         # We save per-expert matrices even for families in which transformers expects stacks.
         if match := _PER_EXPERT_KEY.fullmatch(key):
@@ -205,14 +281,17 @@ def _projections_to_quantize(
             candidates = [f"{match['experts']}.{name}" for name in names]
         if name := next((name for name in map(rename, candidates) if name in projections), None):
             keys_of[name].append(key)
-    return {name: keys for name, keys in keys_of.items() if quantize_all or quantized & set(keys)}
+    return keys_of
 
 
 def _read(source: Source, model: Any, name: str, keys: list[str]) -> Tensor | Quantized:
     """Read the model's projection ``name`` from the stored ``keys``, as ``[E, out, in]``."""
     path, _, projection = name.rpartition(".")
     parameter, transposed = model.get_parameter(name), model.get_submodule(path).is_transposed
-    shape = parameter.mT.shape if transposed else parameter.shape
+    loaded = parameter.mT if transposed else parameter
+    if not keys:  # only transformers knows how this family's files make up the projection
+        return loaded
+    shape = loaded.shape
     if match := _PER_EXPERT_KEY.fullmatch(keys[0]):
         modules = expert_modules(match["experts"], projection, _per_expert_scheme(keys), shape[0])
         return read_per_expert(source, modules, shape)
@@ -233,20 +312,3 @@ def _quantized(weight: Tensor | Quantized, name: str, format: str | None) -> Qua
             f"and would be rounded twice, got {format!r}"
         )
     return weight
-
-
-def _multi_token_prediction_keys(keys: set[str]) -> set[str]:
-    """DeepSeek and GLM store these modules as extra layers, which transformers does not build."""
-    layers = tuple(key.partition("eh_proj")[0] for key in keys if ".eh_proj." in key)
-    return {key for key in keys if key.startswith(layers)}
-
-
-def _safe_config(value: Any) -> Any:
-    """Drop a config's unsafe keys, and decode transformers' spelling of infinity and NaN."""
-    if isinstance(value, list):
-        return [_safe_config(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {"__float__"}:
-        return float(value["__float__"])
-    return {k: _safe_config(v) for k, v in value.items() if not _UNSAFE_CONFIG_KEY.match(k)}

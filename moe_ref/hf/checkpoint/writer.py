@@ -3,42 +3,103 @@
 Each format is written in a *layout* that a publisher already uses: its key names, its dtypes and
 its ``quantization_config``. A layout has the name of its format, except that gpt-oss and
 DeepSeek-V4 each have a layout of their own for MXFP4.
+
+transformers cannot read every family in every layout, and where it cannot, it may leave the experts
+random without raising. For such a file we nest the settings under ``OURS_ONLY``. transformers
+raises when a ``quantization_config`` has no ``quant_method``, and our reader looks inside.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moe_ref.hf.checkpoint.reader import expert_modules, scales_for
+from moe_ref._compat import as_stored, key_renamer, stored_keys
+from moe_ref.hf.checkpoint.reader import PER_EXPERT, expert_modules, scales_for
+from moe_ref.presets.quantization import OURS_ONLY
 from moe_ref.weights import Quantized
 from moe_ref.weights.parameter import PackedWeight, unwrap
 
+_PROJECTION = re.compile(r"(^|\.)experts\.(gate_up|up|down)_proj$")
 
-def tensors_to_save(model: Any, scheme: str) -> dict[str, Tensor]:
-    """The tensors of the file. This also describes them in the model's config."""
-    state = model.state_dict()
-    quantized = {key: unwrap(t) for key, t in state.items() if isinstance(t, PackedWeight)}
-    if len(formats := sorted({weight.format for weight in quantized.values()})) != 1:
+
+def tensors_to_save(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+    """The file's tensors, or ``None`` if ``state`` has no quantised weight and needs no help.
+
+    This also describes the file in the model's config.
+    """
+    packed = {key: tensor for key, tensor in state.items() if isinstance(tensor, PackedWeight)}
+    quantized = {key: unwrap(weight) for key, weight in packed.items()}
+    tensors = {key: tensor for key, tensor in state.items() if key not in quantized}
+    config, text_config = model.config, model.config.get_text_config()
+    formats = sorted({weight.format for weight in quantized.values()})
+    if len(formats) > 1:
         raise ValueError(f"to be saved, the experts must share one format, got {formats}")
-    layout, block = _layout(formats[0], model.config), _common_block(quantized)
+    layout = _layout(formats[0], text_config) if formats else None
+    if getattr(text_config, "expert_dtype", None) == "fp4" and layout != "DeepSeek-V4":
+        text_config.expert_dtype = None
+    vars(config).pop("quantization_config", None)
+    if layout is None:
+        return None
+    if layout != "gpt-oss" and any(weight.transposed for weight in packed.values()):
+        raise ValueError(
+            f"no published layout holds {config.model_type}'s experts in {layout}; "
+            "gpt-oss can be saved in 'mxfp4', and an adapter can be saved for any model"
+        )
+
+    block, names = _common_block(quantized), _names_that_transformers_reads(model, quantized)
+    float_experts = {key.rpartition(".")[0] for key in tensors if _PROJECTION.search(key)}
+    settings = _quantization_config(layout, block, _float_modules(model, tensors, float_experts))
+    is_read = layout == "gpt-oss" or names is not None
+    # A reader decides for a whole experts module whether it is quantised.
+    is_read &= float_experts.isdisjoint(key.rpartition(".")[0] for key in quantized)
+    config.quantization_config = settings if is_read else {OURS_ONLY: settings}
+
+    tensors = as_stored(model, tensors)
     for key, weight in quantized.items():
-        if state.pop(key).transposed and layout != "gpt-oss":
-            raise ValueError(
-                f"no published layout holds {model.config.model_type}'s experts in {layout}; "
-                "gpt-oss can be saved in 'mxfp4', and an adapter can be saved for any model"
-            )
         if weight.format in ("fp8_block", "int4"):
             weight = replace(weight, scales=scales_for(weight, block), block=block)
-        state.update(_stored_tensors(key, weight, layout, scheme))
-    if getattr(model.config, "expert_dtype", None) == "fp4" and layout != "DeepSeek-V4":
-        model.config.expert_dtype = None
-    unquantized = [name for name, module in model.named_modules() if _has_matrix(module)]
-    model.config.quantization_config = _quantization_config(layout, block, unquantized)
-    return state
+        stored_key, scheme = names[key] if names else (key, "gate_up_down")
+        tensors.update(_stored_tensors(stored_key, weight, layout, scheme))
+    return tensors
+
+
+def _names_that_transformers_reads(
+    model: Any, keys: Collection[str]
+) -> dict[str, tuple[str, str]] | None:
+    """For each projection, the key and the scheme under which transformers finds its matrices.
+
+    The result is ``None`` if transformers cannot assemble some projection from matrices.
+    """
+    rename = key_renamer(model)
+    names: dict[str, tuple[str, str]] = {}
+    for key in keys:
+        experts, _, projection = key.rpartition(".")
+        # A family may call the experts' module by another name in its files.
+        (probe,) = stored_keys(model, {f"{experts}.probe": torch.empty(0)})
+        for path, scheme in itertools.product((probe.removesuffix(".probe"), experts), PER_EXPERT):
+            modules = expert_modules(path, projection, scheme, num_experts=1)
+            if all(rename(f"{module}.weight") == key for module in modules):
+                names.setdefault(key, (f"{path}.{projection}", scheme))
+    return names if len(names) == len(keys) else None
+
+
+def _float_modules(model: Any, tensors: dict[str, Tensor], float_experts: set[str]) -> list[str]:
+    """The modules that are stored as floats, by their names in memory and in the file.
+
+    transformers matches the first kind of name, and inference servers match the second.
+    """
+    matrices = {
+        key: tensor
+        for key, tensor in (model.state_dict() | tensors).items()
+        if key.rpartition(".")[0] in float_experts or (key.endswith(".weight") and tensor.ndim == 2)
+    }
+    return sorted({key.rpartition(".")[0] for key in (*matrices, *stored_keys(model, matrices))})
 
 
 def _layout(format: str, config: Any) -> str:
@@ -71,6 +132,8 @@ def _stored_tensors(
     modules = expert_modules(experts, projection, scheme, weight.shape[0])
     codes, scales = (t.reshape(len(modules), -1, t.shape[2]) for t in (weight.codes, weight.scales))
     row_scales = None if weight.row_scales is None else weight.row_scales.reshape(len(modules), -1)
+    if row_scales is not None and (layout != "nvfp4" or (row_scales != row_scales[:, :1]).any()):
+        raise ValueError(f"no published layout holds the row_scales that {key} has in {layout}")
     for index, module in enumerate(modules):
         matrix_scale = None if row_scales is None else row_scales[index, 0]
         for name, part in _matrix_parts(layout, codes[index], scales[index], matrix_scale).items():
@@ -95,10 +158,6 @@ def _matrix_parts(
     words = nn.functional.pad(codes, (0, -codes.shape[1] % 4)).view(torch.int32)
     shape = torch.tensor([len(codes), 2 * codes.shape[1]])
     return {"weight_packed": words, "weight_scale": scales, "weight_shape": shape}
-
-
-def _has_matrix(module: nn.Module) -> bool:
-    return getattr(getattr(module, "weight", None), "ndim", 0) == 2
 
 
 def _quantization_config(

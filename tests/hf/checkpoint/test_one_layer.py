@@ -83,7 +83,10 @@ def test_ungated_biased_experts_of_another_dtype_leave_nothing_random(tmp_path):
         ({"experts.8.up_proj.weight": torch.zeros(24, 32)}, r"no place for .*experts\.8"),
         ({"experts.0.up_proj.weight_scale": torch.ones(1)}, "no place for .*weight_scale"),
         ({"experts.2.down_proj.weight": torch.zeros(24, 32)}, r"must have shape \[32, 24\]"),
-        ({"experts.0.up_proj.weight": torch.zeros(24, 32).to(torch.int8)}, "must have dtype"),
+        (
+            {"experts.0.up_proj.weight": torch.zeros(24, 32).to(torch.int8)},
+            "weight_scale_inv.* is missing",
+        ),
     ],
 )
 def test_a_missing_unknown_or_misshapen_key_raises(change, message, tmp_path):

@@ -152,10 +152,10 @@ GROUPS = {name: {"weights": {"group_size": size}} for name, size in (("a", 32), 
 @pytest.mark.parametrize(
     ("layout", "change", "settings", "error", "message"),
     [
-        ("DeepSeek-V3", without("1.up_proj.weight_scale_inv"), None, TypeError, "got torch.float8"),
-        ("DeepSeek-V3", without("weight_scale_inv"), None, TypeError, "got torch.float8"),
+        ("DeepSeek-V3", without("1.up_proj.weight_scale_inv"), None, ValueError, "1.up.*missing"),
+        ("DeepSeek-V3", without("weight_scale_inv"), None, ValueError, "scale_inv.* missing"),
         ("DeepSeek-V3", None, {"weight_block_size": [64, 64]}, ValueError, r"shape \[3, 3\]"),
-        ("ModelOpt", without("weight_scale_2"), None, TypeError, "weight_scale must have dtype"),
+        ("ModelOpt", without("weight_scale_2"), None, ValueError, "weight_scale_2.* missing"),
         ("ModelOpt", with_key("pre_quant_scale"), None, ValueError, "no place .*pre_quant_scale"),
         ("int4", with_key("weight_zero_point"), None, ValueError, "no place .*weight_zero_point"),
         ("int4", with_key("weight_scale", torch.ones(F, 5)), None, ValueError, "be stored as"),

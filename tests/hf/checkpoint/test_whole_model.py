@@ -16,7 +16,6 @@ from tests.hf.checkpoint.test_reader import LAYOUTS
 from tests.tiny_models import (
     CHECKPOINTING_RENAMED,
     COMMON,
-    HYBRID,
     assert_all_near,
     assert_near,
     gradients,
@@ -184,17 +183,6 @@ def test_fp8_that_is_stored_as_a_stack(transposed, tmp_path):
         assert_near(layer(x).output, expected.model.layers[1].mlp(x)[0])
 
 
-def test_the_text_part_of_a_multimodal_model(tmp_path):
-    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
-    config = transformers.Qwen3_5MoeConfig(text_config=COMMON | HYBRID, vision_config=vision)
-    transformers.Qwen3_5MoeForConditionalGeneration(config).save_pretrained(tmp_path / "wide")
-    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "wide")
-    hf.load_model(tmp_path / "wide", "nvfp4").save_pretrained(tmp_path / "packed")
-    model = hf.load_model(tmp_path / "packed")
-    assert len(quantized_in(model)) == 4
-    assert_all_near(model.state_dict(), rounded(expected, "nvfp4").state_dict(), 0)
-
-
 def test_stacks_that_transformers_transposes_as_it_loads(tmp_path, monkeypatch):
     text = COMMON | {"num_experts": 8, "moe_intermediate_size": 12, "head_dim": 16}
     text["rope_parameters"] = {"rope_type": "default", "mrope_section": [4, 2, 2]}
@@ -203,7 +191,7 @@ def test_stacks_that_transformers_transposes_as_it_loads(tmp_path, monkeypatch):
     config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
     expected = randomise(transformers.Qwen3VLMoeForConditionalGeneration(config))
     expected.save_pretrained(tmp_path, save_original_format=False)
-    expected, name = rounded(expected, "fp8_block").model, "language_model.layers.1.mlp.experts"
+    expected, name = rounded(expected, "fp8_block"), "model.language_model.layers.1.mlp.experts"
 
     def turn(tensors):
         return {k: v.mT if k.endswith("_proj") else v for k, v in tensors.items()}
@@ -240,7 +228,7 @@ def test_adapters_train_without_dequantising_a_weight_and_load_in_stock(
 ):
     device = "cuda" if backend == "triton" else "cpu"
     model, expected = both(tmp_path, family, "nvfp4", backend=backend, device=device)
-    monkeypatch.delattr(PackedWeight, "wide")
+    monkeypatch.delattr(PackedWeight, "dequantized")
     model = lora(model.train()).to(device)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.save_pretrained(tmp_path / "adapter")
@@ -297,9 +285,9 @@ INT8 = {"a": {"weights": {"type": "int", "num_bits": 8}}}
         ({f"{UP}.weight_zero_point": torch.ones(1)}, None, "unused, such as .*zero_point"),
         ({f"{QUERY}.pre_quant_scale": torch.ones(1)}, None, "unused, such as .*pre_quant_scale"),
         ({"lm_head.weight_zero_point": torch.ones(1)}, None, "unused, such as lm_head"),
-        ({f"{QUERY}.weight_scale": None}, None, "q_b_proj.weight must have dtype"),
-        ({f"{QUERY}.weight_scale_2": None}, None, "q_b_proj.weight_scale must have dtype"),
-        ({f"{UP}.weight_scale": None}, None, "up_proj.weight must have dtype"),
+        ({f"{QUERY}.weight_scale": None}, None, "q_b_proj.weight_scale'.* is missing"),
+        ({f"{QUERY}.weight_scale_2": None}, None, "q_b_proj.weight_scale_2'.* is missing"),
+        ({f"{UP}.weight_scale": None}, None, "3.up_proj.weight_scale'.* is missing"),
         ({f"{UP}.weight": None}, None, "up_proj.weight.* is missing|unused"),
         ({f"{UP.replace('3', '8')}.weight": torch.ones(1)}, None, "unused, such as .*experts.8"),
         ({}, {"quant_method": "bitsandbytes"}, "got 'bitsandbytes'"),

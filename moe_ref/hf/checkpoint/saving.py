@@ -1,0 +1,125 @@
+"""``save_pretrained`` for a model from ``load_model``: it saves the whole model or changes nothing.
+
+transformers still writes the files, but it writes to a staging folder (see ``folder``), and it
+works on a stand-in for the model, because it edits the config of whatever it saves.
+
+We wrap the method on the class, and the wrapper passes other models through. A method stored on
+the model would refer to the model, and that cycle would keep the weights alive after ``del model``.
+"""
+
+import copy
+import functools
+import inspect
+import re
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from moe_ref._io import import_extra
+from moe_ref.hf.checkpoint.folder import staged
+from moe_ref.hf.checkpoint.writer import tensors_to_save
+
+_MTP_SETTING = re.compile(r"num_nextn_predict_layers|num_mtp_\w+|mtp_num_\w*layers|use_mtp")
+
+
+class _Mark:
+    """Marks a model as ours. Unpickling it in another process wraps the methods there too."""
+
+    def __init__(self) -> None:
+        _wrap_save_methods()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Mark, ()
+
+
+def save_safely(model: Any) -> None:
+    """From now on, save ``model``, the models inside it and its adapters as described above."""
+    for module in model.modules():
+        if isinstance(module, import_extra("transformers").PreTrainedModel):
+            module._moe_ref_saves_safely = _Mark()
+
+
+@functools.cache
+def _wrap_save_methods() -> None:
+    _wrap(import_extra("transformers").PreTrainedModel, _save_model)
+    with suppress(ImportError):
+        _wrap(import_extra("peft").PeftModel, _save_adapter)
+
+
+def _wrap(kind: Any, replacement: Callable[..., None]) -> None:
+    original = kind.save_pretrained
+    _, _, *option_names = inspect.signature(original).parameters
+
+    @functools.wraps(original)
+    def save_pretrained(self: Any, save_directory: Any, *args: Any, **options: Any) -> Any:
+        if not hasattr(self, "_moe_ref_saves_safely"):  # a PeftModel asks its base model
+            return original(self, save_directory, *args, **options)
+        options |= dict(zip(option_names, args, strict=False))
+        return replacement(original, self, Path(save_directory), options)
+
+    kind.save_pretrained = save_pretrained
+
+
+def _save_adapter(save: Any, model: Any, folder: Path, options: dict[str, Any]) -> None:
+    if not options.get("is_main_process", True):
+        save(model, str(folder), **options)
+        return
+    with staged(folder) as staging:
+        with suppress(FileNotFoundError):  # PEFT updates the model card that it finds
+            shutil.copyfile(folder / "README.md", staging / "README.md")
+        save(model, str(staging), **options)
+
+
+def _save_model(save: Any, model: Any, folder: Path, options: dict[str, Any]) -> None:
+    stand_in = object.__new__(type(model))  # it shares the model's modules and weights
+    vars(stand_in).update(vars(model), config=copy.deepcopy(model.config), hf_quantizer=None)
+    if not getattr(model, "_hf_peft_config_loaded", False):  # else only the adapter is saved
+        state = options.get("state_dict")
+        state = model.state_dict() if state is None else state
+        _check_nothing_is_misread(state, folder, options)
+        if (tensors := tensors_to_save(stand_in, state)) is not None:
+            options |= {"state_dict": tensors, "save_original_format": False}  # as they are now
+        if not any("mtp" in key for key in state):
+            _turn_off_multi_token_prediction(stand_in.config)
+    if options.get("push_to_hub"):
+        options.setdefault("repo_id", folder.name)
+
+    writes = getattr(model, "should_save_on_this_rank", bool)(options.get("is_main_process", True))
+    if writes and not options.get("distributed_checkpoint"):
+        with staged(folder) as staging:
+            save(stand_in, str(staging), **options)
+    else:
+        save(stand_in, str(folder), **options)
+    # transformers' own barrier let the other ranks go before the files were in their place.
+    if (parallelism := getattr(model.config, "distributed_config", None)) is not None:
+        model.barrier_after_gathered_checkpoint_save(parallelism)
+
+
+def _check_nothing_is_misread(state: dict[str, Any], folder: Path, options: dict[str, Any]) -> None:
+    if key := next((key for key in state if ".base_layer." in key), None):
+        raise ValueError(
+            f"the model has PEFT's layers in it, so no loader would know its keys, such as {key}; "
+            "call save_pretrained on the PeftModel, or merge_and_unload() first"
+        )
+    if (folder / "adapter_config.json").exists():
+        raise ValueError(
+            f"{folder} holds an adapter, which every loader would apply to the model saved there; "
+            "save to another folder"
+        )
+    for option in ("variant", "distributed_checkpoint"):
+        if options.get(option) and (folder / "config.json").exists():
+            raise ValueError(
+                f"{option} needs a folder without a model, because the weights that are in "
+                f"{folder} would stay there and lose their config"
+            )
+
+
+def _turn_off_multi_token_prediction(config: Any) -> None:
+    """Otherwise an inference server would look for those layers in a file that lacks them."""
+    for key, value in vars(config).items():
+        if _MTP_SETTING.fullmatch(key) and isinstance(value, int):
+            vars(config)[key] = type(value)(0)
+        elif isinstance(value, import_extra("transformers").PreTrainedConfig):
+            _turn_off_multi_token_prediction(value)
