@@ -219,7 +219,8 @@ def test_the_readme_quotes_the_stored_benchmark():
         ratios = " | ".join(f"{ms['baseline'] / ms[name]:.2f}" for name in names)
         assert f"| {shape['name']} | {shape['tokens']:,} | {ratios} |" in read(README)
     rows = {}
-    for shape in json.loads(read(ROOT / "benchmarks/results/everyday.json"))["shapes"]:
+    everyday = json.loads(read(ROOT / "benchmarks/results/everyday.json"))
+    for shape in everyday["shapes"] + everyday["varying"]:
         ours, theirs = shape["contestants"]["moe_ref"], shape["contestants"]["baseline"]
         cell = " / ".join(f"{theirs[key] / ours[key]:.2f}" for key in ("forward_ms", "both_ms"))
         rows.setdefault(shape["name"], []).append(cell)
