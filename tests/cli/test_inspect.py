@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from moe_ref import hf
 from moe_ref.cli import inspection, main
-from tests.tiny_models import tiny, transformers
+from tests.tiny_models import lora, tiny, tiny_of_any_family, transformers
 
 import huggingface_hub  # isort: skip
 from tokenizers import Tokenizer, models, pre_tokenizers, processors  # isort: skip
@@ -222,6 +222,9 @@ def drop_every_word(folder):
             "no vocabulary",
         ),
         (lambda f: tiny("glm4_moe").save_pretrained(f), "must fit the model's 48 tokens"),
+        (lambda f: edit_config(f, n_routed_experts=0), "n_routed_experts must be at least 1"),
+        (lambda f: edit_config(f, num_experts_per_tok=9), "at most the number of experts"),
+        (lambda f: edit_config(f, moe_intermediate_size=2**20), "the config describes"),
         (lambda f: edit_config(f, vocab_size=300), "of another shape"),
         (lambda f: edit_config(f, model_type="llama"), "found neither in LlamaForCausalLM"),
         (lambda f: edit_config(f, model_type="mine"), "remote code is never run"),
@@ -233,6 +236,33 @@ def test_a_bad_model_gets_one_line(inspect, folder, tmp_path, damage, message):
     damage(shutil.copytree(folder, tmp_path / "copy"))
     assert message in inspect(model=tmp_path / "copy")
     assert not (tmp_path / "moe-report.html").exists()
+
+
+def test_out_replaces_an_earlier_report_and_nothing_else(inspect, folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    (copy / "README.md").write_text("A model card")
+    before = {path: path.read_bytes() for path in copy.iterdir()}
+    for path in (*before, copy / "adapter_config.json"):
+        assert "or an earlier report" in inspect(None, "--out", str(path), model=copy)
+    assert {path: path.read_bytes() for path in copy.iterdir()} == before
+    assert inspect(None, "--out", "copy/r.html") == inspect(None, "--out", "copy/r.html")
+
+
+def test_an_adapters_folder_is_routed_with_the_adapter(inspect, folder, tmp_path):
+    model = lora(transformers.AutoModelForCausalLM.from_pretrained(folder), lora_alpha=30)
+    model.save_pretrained(tmp_path / "adapter")
+    model.merge_and_unload().save_pretrained(shutil.copytree(folder, tmp_path / "merged"))
+    layers = inspect(model=tmp_path / "adapter")["layers"]
+    assert layers == inspect(model=tmp_path / "merged")["layers"] != inspect()["layers"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "kimi_k25", "qwen3_omni_moe"])
+def test_the_text_layers_of_a_multimodal_model(inspect, folder, tmp_path, family):
+    tiny_of_any_family(family).save_pretrained(copy := shutil.copytree(folder, tmp_path / "copy"))
+    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate("abcdef")}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(copy)
+    layers = inspect(b"abcdef", model=copy)["layers"]
+    assert layers and all(sum(layer["load"]) == 2 * 6 for layer in layers)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -13,7 +13,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from moe_ref._io import open_safetensors, read_json
@@ -28,31 +28,53 @@ _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 def staged(folder: Path) -> Iterator[Path]:
     """Yield an empty folder to write to. If the block succeeds, move its files into ``folder``."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]
-    work = None
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _remove_staging_folders(folder)
-        work = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
-        shutil.copymode(folder, work)  # whoever may read the model must be able to read it here
-        (work / "new").mkdir()
-        yield work / "new"
-        _move_in(folder, work)
+        with ExitStack() as saving:
+            with _lock(folder):
+                _remove_staging_folders(folder)
+                work = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
+                saving.enter_context(_lock(work))
+            with suppress(OSError):  # whoever may read the model must be able to read it here
+                shutil.copymode(folder, work)
+            (work / "new").mkdir()
+            yield work / "new"
+            with _lock(folder):
+                _move_in(folder, work)
     finally:
-        if work is not None:
+        with suppress(OSError), _lock(folder):
             _remove_staging_folders(folder)
         for path in created:
             with suppress(OSError):  # after a success, the folder is not empty
                 path.rmdir()
 
 
+@contextmanager
+def _lock(folder: Path, wait: bool = True) -> Iterator[bool]:
+    """Yield whether we hold the folder's lock, which the system releases if we are killed."""
+    with ExitStack() as stack:
+        is_ours = True
+        try:
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            is_ours = False
+        except (ImportError, OSError):
+            pass  # Windows and some network file systems cannot lock a folder.
+        yield is_ours
+
+
 def _remove_staging_folders(folder: Path) -> None:
-    """Remove ours and those of killed saves, except one that ``config.json`` still points into."""
+    """Remove those of saves that have ended, except one that ``config.json`` still points into."""
     in_use = ""
     with suppress(FileNotFoundError, ValueError):
         in_use = str(read_json(folder / _CONFIG).get("transformers_weights"))
     for path in folder.glob(f"{_STAGING}*"):
-        if not in_use.startswith(f"{path.name}/"):
-            shutil.rmtree(path, ignore_errors=True)
+        with _lock(path, wait=False) as has_ended:
+            if has_ended and not in_use.startswith(f"{path.name}/"):
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def _move_in(folder: Path, work: Path) -> None:

@@ -55,10 +55,18 @@ def empty_models(config: Any) -> Iterator[Any]:
             continue
         for own in (config, config.get_text_config()):
             if getattr(kind, "config_class", None) is type(own):
-                with torch.device("meta"):
-                    model = kind(copy.deepcopy(own))
-                yield model
+                yield _build_empty(kind, own)
                 break
+
+
+def _build_empty(kind: type, config: Any) -> Any:
+    try:
+        with torch.device("meta"):
+            return kind(copy.deepcopy(config))
+    except (ArithmeticError, LookupError, RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"transformers cannot build a {kind.__name__} from this config: {error!r}"
+        ) from error
 
 
 def _check_sizes(values: Mapping[str, Any]) -> None:

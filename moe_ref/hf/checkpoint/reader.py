@@ -118,15 +118,8 @@ def read_stack(
 
 def read_weight(source: Source, key: str, shape: Sequence[int] | None = None) -> Tensor | Quantized:
     """Read one matrix or stack, of ``shape`` if given. A quantised matrix is a stack of one."""
-    if f"{key}_packed" not in source.unread:
-        if f"{key}_weight_scale" in source.unread:
-            raise ValueError(
-                f"{source.prefix}{key}_weight_scale belongs to ModelOpt's scheme for stacked "
-                "experts, as in its gpt-oss and Llama 4 exports, which is not supported; load the "
-                "model that it was made from"
-            )
-        if source.peek(key).element_size() > 1:
-            return source.take(shape, key)
+    if f"{key}_packed" not in source.unread and source.peek(key).element_size() > 1:
+        return source.take(shape, key)
     return _QuantizedParts(source, key, shape).read()
 
 

@@ -19,26 +19,32 @@ from typing import Any
 
 from moe_ref._io import import_extra
 from moe_ref.hf.checkpoint.folder import staged
+from moe_ref.hf.checkpoint.source import CheckpointFiles
 from moe_ref.hf.checkpoint.writer import tensors_to_save
 
 _MTP_SETTING = re.compile(r"num_nextn_predict_layers|num_mtp_\w+|mtp_num_\w*layers|use_mtp")
 
 
-class _Mark:
+class _Origin:
     """Marks a model as ours. Unpickling it in another process wraps the methods there too."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path, left_out: list[str]) -> None:
+        self.folder, self.left_out = folder, left_out
         _wrap_save_methods()
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Mark, ()
+    def __reduce__(self) -> tuple[type, tuple[Path, list[str]]]:
+        return _Origin, (self.folder, self.left_out)
 
 
-def save_safely(model: Any) -> None:
-    """From now on, save ``model``, the models inside it and its adapters as described above."""
+def save_safely(model: Any, folder: Path, left_out: list[str]) -> None:
+    """From now on, save ``model``, the models inside it and its adapters as described above.
+
+    ``left_out`` names the parts of the checkpoint in ``folder`` that the model lacks.
+    """
+    origin = _Origin(folder.resolve(), left_out)
     for module in model.modules():
         if isinstance(module, import_extra("transformers").PreTrainedModel):
-            module._moe_ref_saves_safely = _Mark()
+            module._moe_ref_origin = origin
 
 
 @functools.cache
@@ -54,7 +60,7 @@ def _wrap(kind: Any, replacement: Callable[..., None]) -> None:
 
     @functools.wraps(original)
     def save_pretrained(self: Any, save_directory: Any, *args: Any, **options: Any) -> Any:
-        if not hasattr(self, "_moe_ref_saves_safely"):  # a PeftModel asks its base model
+        if not hasattr(self, "_moe_ref_origin"):  # a PeftModel asks its base model
             return original(self, save_directory, *args, **options)
         options |= dict(zip(option_names, args, strict=False))
         return replacement(original, self, Path(save_directory), options)
@@ -76,11 +82,19 @@ def _save_model(save: Any, model: Any, folder: Path, options: dict[str, Any]) ->
     stand_in = object.__new__(type(model))  # it shares the model's modules and weights
     vars(stand_in).update(vars(model), config=copy.deepcopy(model.config), hf_quantizer=None)
     if not getattr(model, "_hf_peft_config_loaded", False):  # else only the adapter is saved
-        state = options.get("state_dict")
-        state = model.state_dict() if state is None else state
-        _check_nothing_is_misread(state, folder, options)
-        if (tensors := tensors_to_save(stand_in, state)) is not None:
+        given = options.get("state_dict")
+        state = model.state_dict() if given is None else given
+        if key := next((key for key in state if ".base_layer." in key), None):
+            raise ValueError(
+                f"the model has PEFT's layers in it, so no loader would know keys such as {key}; "
+                "call save_pretrained on the PeftModel, or merge_and_unload() first"
+            )
+        tensors = tensors_to_save(stand_in, state)
+        _check_folder(folder, model._moe_ref_origin, options, is_quantized=tensors is not None)
+        if tensors is not None:
             options |= {"state_dict": tensors, "save_original_format": False}  # as they are now
+        elif given is not None:
+            options["state_dict"] = dict(given)  # transformers empties it as it writes
         if not any("mtp" in key for key in state):
             _turn_off_multi_token_prediction(stand_in.config)
     if options.get("push_to_hub"):
@@ -97,23 +111,31 @@ def _save_model(save: Any, model: Any, folder: Path, options: dict[str, Any]) ->
         model.barrier_after_gathered_checkpoint_save(parallelism)
 
 
-def _check_nothing_is_misread(state: dict[str, Any], folder: Path, options: dict[str, Any]) -> None:
-    if key := next((key for key in state if ".base_layer." in key), None):
-        raise ValueError(
-            f"the model has PEFT's layers in it, so no loader would know its keys, such as {key}; "
-            "call save_pretrained on the PeftModel, or merge_and_unload() first"
-        )
+def _check_folder(
+    folder: Path, origin: _Origin, options: dict[str, Any], is_quantized: bool
+) -> None:
     if (folder / "adapter_config.json").exists():
         raise ValueError(
             f"{folder} holds an adapter, which every loader would apply to the model saved there; "
             "save to another folder"
         )
-    for option in ("variant", "distributed_checkpoint"):
-        if options.get(option) and (folder / "config.json").exists():
-            raise ValueError(
-                f"{option} needs a folder without a model, because the weights that are in "
-                f"{folder} would stay there and lose their config"
-            )
+    if not (folder / "config.json").exists():
+        return
+    if origin.left_out and folder.resolve() == origin.folder:
+        raise ValueError(
+            f"saving over {folder} would delete what was not loaded from it "
+            f"({', '.join(origin.left_out)}); save to another folder"
+        )
+    if options.get("distributed_checkpoint"):
+        raise ValueError(
+            f"distributed_checkpoint needs a folder without a model, because all the ranks write "
+            f"to it directly and a failure would destroy the model in {folder}"
+        )
+    if options.get("variant") and (is_quantized or CheckpointFiles(folder).quantization()):
+        raise ValueError(
+            f"a variant shares config.json with the model in {folder}, so neither of them may be "
+            "quantised; save to another folder"
+        )
 
 
 def _turn_off_multi_token_prediction(config: Any) -> None:

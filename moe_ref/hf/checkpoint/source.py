@@ -120,6 +120,12 @@ class CheckpointFiles:
         """Map the files into memory. Without ``copy``, the tensors are views of the files."""
         files = self.open_shards()
         keys = [key.removeprefix(self.prefix) for key in files if key.startswith(self.prefix)]
+        if stacked := next((key for key in keys if key.endswith("_proj_weight_scale")), None):
+            raise ValueError(
+                f"{self.prefix}{stacked} belongs to ModelOpt's scheme for stacked experts, as in "
+                "its exports of gpt-oss and Llama 4. That scheme is not supported; load the model "
+                "that the export was made from"
+            )
 
         def read(key: str) -> Tensor:
             tensor = files[self.prefix + key].get_tensor(self.prefix + key)

@@ -47,6 +47,7 @@ _OPTIONAL_PARTS = {
     "the audio tower": re.compile(r"(^|[._])audio"),
     "speech output": re.compile(r"(^|[._])(talker|code2wav)"),
 }
+_SCALES = "activation scales"
 _PER_EXPERT_KEY = re.compile(
     r"(?P<experts>.*experts)\.\d+\.(?P<matrix>gate_proj|up_proj|down_proj|w1|w2|w3)\.weight"
 )
@@ -86,7 +87,15 @@ def load_model(
         check_choice("quantize", quantize, FORMATS)
     if dtype not in (None, *FLOATS):
         raise TypeError(f"dtype must be one of {FLOATS}, got {dtype!r}")
-    return ModelLoader(path).load(quantize, dtype, device, backend)
+    loader = ModelLoader(path)
+    model = loader.load(quantize, dtype, device, backend)
+    if parts := [f"{part} ({_summarize(keys)})" for part, keys in loader.left_out.items() if keys]:
+        warnings.warn(
+            f"The model has no place for these tensors of {loader.name}, so they are not loaded "
+            f"and save_pretrained will not write them: {'; '.join(parts)}",
+            stacklevel=2,
+        )
+    return model
 
 
 class ModelLoader:
@@ -97,6 +106,7 @@ class ModelLoader:
         self.adapter = Adapter(files) if (files.folder / "adapter_config.json").exists() else None
         self.files = self.adapter.base_files() if self.adapter else files
         self.name = self.files.name
+        self.left_out: dict[str, set[str]] = {}  # the keys that `load` found no place for, by part
         if not self.files.config:
             read_json(self.files.folder / "config.json")  # raises if the file is missing
         self.config = build_config(self.files.config)
@@ -114,13 +124,14 @@ class ModelLoader:
     ) -> Any:
         """The model with its weights. The arguments are those of :func:`load_model`."""
         dtype = dtype or self.config.dtype or self.config.get_text_config().dtype or torch.bfloat16
-        empty = use_backend(self.empty_model(), backend)  # refuses a model without experts
+        if not _projection_names(empty := self.empty_model()):
+            use_backend(empty)  # which raises, and says why, before any weight is fetched
         source = self.files.open()
         if not self._fits(empty, source):
-            empty = self.empty_model(lambda model: self._fits(model, source))
+            empty = self.empty_model(functools.partial(self._fits, source=source))
         self._check_size(empty, source)
         rename = functools.cache(key_renamer(empty))
-        left_out = _set_aside_optional_parts(empty, source, rename)
+        self.left_out = _set_aside_optional_parts(empty, source, rename)
         unquantized, quantized = list_weights(source)
         projections = _stored_projections(empty, unquantized | quantized, rename)
         if not quantize:
@@ -137,7 +148,7 @@ class ModelLoader:
                 state[key] = source.take(None, key, dtypes=None)
         # transformers drops some keys without reporting them, such as those of old buffers.
         model_keys = empty.state_dict().keys()
-        left_out["other"] = {key for key in state if rename(key) not in model_keys}
+        self.left_out["other tensors"] = {key for key in state if rename(key) not in model_keys}
         for name in projections:
             state[name] = torch.zeros((), dtype=dtype).expand(empty.get_parameter(name).shape)
         model = self._from_state(empty, state, dtype)
@@ -146,23 +157,44 @@ class ModelLoader:
         remember_layout(model, unquantized | quantized)  # transformers did not see all the keys
         del state
 
-        for name in _projection_names(model) if quantize else projections:
-            # Opening the files again unmaps the pages that the last projection was read from.
-            unread, source = source.unread, self.files.open()
-            source.unread = unread
-            weight = _read(source, model, name, projections.get(name, [])).to(device)
-            path, _, attribute = name.rpartition(".")
-            experts, weight = model.get_submodule(path), _quantized(weight, name, quantize)
-            setattr(experts, attribute, frozen(weight, dtype, experts.is_transposed))
-        self._refuse("unused", source.unread)
-        self._warn_of(left_out)
+        unread = source.unread
+        del source  # so that its pages are unmapped
+        self._quantize_experts(model, unread, projections, quantize, device)
+        self._refuse("unused", unread)
         if projections or quantize:
             from moe_ref.hf.checkpoint.quantizer import ExpertsQuantizer  # imports transformers
 
             model.hf_quantizer = ExpertsQuantizer()
         model = use_backend(model.to(device), backend)
-        save_safely(model)
+        # Activation scales belong to the source's quantisation, which a save replaces anyway.
+        lacks = [part for part, keys in self.left_out.items() if keys and part != _SCALES]
+        save_safely(model, self.files.folder, lacks)
         return self.adapter.load_onto(model) if self.adapter else model
+
+    def _quantize_experts(
+        self,
+        model: Any,
+        unread: set[str],
+        projections: dict[str, list[str]],
+        format: str | None,
+        device: torch.device | str,
+    ) -> None:
+        """Take ``projections`` from ``unread``. With a ``format``, quantise all the others too."""
+        # A projection may be tied to another, as in DiffusionGemma, and then has no keys itself.
+        identities = {name: id(model.get_parameter(name)) for name in _projection_names(model)}
+        replacements: dict[int, Tensor] = {}
+        for name in sorted(identities, key=lambda name: name not in projections):
+            path, _, attribute = name.rpartition(".")
+            experts, identity = model.get_submodule(path), identities[name]
+            if name in projections or (format and identity not in replacements):
+                # Opening the files again unmaps the pages that the last projection was read from.
+                source = self.files.open()
+                source.unread = unread
+                weight = _read(source, model, name, projections.get(name, [])).to(device)
+                dtype, transposed = model.get_parameter(name).dtype, experts.is_transposed
+                replacements[identity] = frozen(_quantized(weight, name, format), dtype, transposed)
+            if identity in replacements:
+                setattr(experts, attribute, replacements[identity])
 
     def _fits(self, model: Any, source: Source) -> bool:
         """Whether the files suit this class of model.
@@ -179,11 +211,13 @@ class ModelLoader:
 
     def _check_size(self, model: Any, source: Source) -> None:
         """transformers allocates whatever the files lack, before it reports what that is."""
-        most = 2 * sum(source.peek(key).nbytes for key in source.unread)  # at 4 bits a weight
-        if (needed := model.num_parameters()) > most:
+        tensors = map(source.peek, source.unread)
+        # An integer tensor may hold two weights in a byte.
+        most = sum(t.numel() if t.is_floating_point() else 2 * t.nbytes for t in tensors)
+        if (needed := model.num_parameters()) > 1.25 * most:  # a smaller gap is named key by key
             raise ValueError(
                 f"the weights of {self.name} must fit its config, but the config describes "
-                f"{needed:,} parameters, and the files hold only {most // 2:,} bytes"
+                f"{needed:,} parameters, and the files hold at most {most:,}"
             )
 
     def _from_state(self, empty: Any, state: dict[str, Tensor], dtype: torch.dtype) -> Any:
@@ -219,22 +253,13 @@ class ModelLoader:
                 f"{fault}, such as {found[0]}"
             )
 
-    def _warn_of(self, left_out: dict[str, set[str]]) -> None:
-        parts = [f"{part} ({_summarize(keys)})" for part, keys in left_out.items() if keys]
-        if parts:
-            warnings.warn(
-                f"The model has no place for these tensors of {self.name}, so they are not loaded "
-                f"and save_pretrained will not write them: {'; '.join(parts)}",
-                stacklevel=4,
-            )
-
 
 def _summarize(keys: set[str]) -> str:
     """Name the keys, with a star for the numbers of those that differ only in their numbers."""
     pattern_of = {key: re.sub(r"\.\d+\.", ".*.", key) for key in sorted(keys)}
     counts = Counter(pattern_of.values())
-    names = {key if counts[p] == 1 else f"{counts[p]} of {p}": p for key, p in pattern_of.items()}
-    return ", ".join(names)
+    names = (key if counts[p] == 1 else f"{counts[p]} of {p}" for key, p in pattern_of.items())
+    return ", ".join(dict.fromkeys(names))
 
 
 def _set_aside_optional_parts(
@@ -244,7 +269,7 @@ def _set_aside_optional_parts(
     model_keys = model.state_dict().keys()
     # A parameter of the model may happen to be named like an activation scale.
     source.unread |= {key for key in source.activation_scales if rename(key) in model_keys}
-    left_out = {"activation scales": source.activation_scales - source.unread}
+    left_out = {_SCALES: source.activation_scales - source.unread}
     strangers = {key for key in source.unread if rename(key) not in model_keys}
     for part, pattern in _OPTIONAL_PARTS.items():
         if not any(map(pattern.search, model_keys)):

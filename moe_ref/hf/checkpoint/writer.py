@@ -34,8 +34,12 @@ def tensors_to_save(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor
     This also describes the file in the model's config.
     """
     packed = {key: tensor for key, tensor in state.items() if isinstance(tensor, PackedWeight)}
+    tensors = {key: tensor for key, tensor in state.items() if key not in packed}
     quantized = {key: unwrap(weight) for key, weight in packed.items()}
-    tensors = {key: tensor for key, tensor in state.items() if key not in quantized}
+    for key, original in model.all_tied_weights_keys.items():  # loading ties these again
+        both = key in quantized and original in quantized
+        if both and quantized[key].codes.data_ptr() == quantized[original].codes.data_ptr():
+            del quantized[key]
     config, text_config = model.config, model.config.get_text_config()
     formats = sorted({weight.format for weight in quantized.values()})
     if len(formats) > 1:
@@ -54,13 +58,18 @@ def tensors_to_save(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor
 
     block, names = _common_block(quantized), _names_that_transformers_reads(model, quantized)
     float_experts = {key.rpartition(".")[0] for key in tensors if _PROJECTION.search(key)}
-    settings = _quantization_config(layout, block, _float_modules(model, tensors, float_experts))
     is_read = layout == "gpt-oss" or names is not None
     # A reader decides for a whole experts module whether it is quantised.
     is_read &= float_experts.isdisjoint(key.rpartition(".")[0] for key in quantized)
+    settings = _quantization_config(
+        layout, block, _float_modules(model, tensors, float_experts if is_read else set())
+    )
     config.quantization_config = settings if is_read else {OURS_ONLY: settings}
 
-    tensors = as_stored(model, tensors)
+    # In a file for us alone, the experts keep their names, because transformers cannot always
+    # convert some of a layer's projections without the others.
+    kept = {} if is_read else {k: tensors.pop(k) for k in list(tensors) if _PROJECTION.search(k)}
+    tensors = as_stored(model, tensors) | kept
     for key, weight in quantized.items():
         if weight.format in ("fp8_block", "int4"):
             weight = replace(weight, scales=scales_for(weight, block), block=block)

@@ -185,6 +185,70 @@ def test_quantised_stacks(layout, tmp_path):
     assert all(found[name].dequantize().equal(expected[name]) for name in expected)
 
 
+def spoil(key, value):
+    """Overwrite one element, by its bytes if it is an 8-bit float."""
+
+    def change(tensors):
+        tensor = tensors[key].clone()
+        (tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor).view(-1)[-1] = value
+        return tensors | {key: tensor}
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("layout", "key", "value"),
+    [
+        *[("ModelOpt", "weight_scale_2", value) for value in (0, -1, torch.nan, torch.inf)],
+        *[("NVFP4", "weight_global_scale", value) for value in (0, torch.nan, torch.inf)],
+        ("ModelOpt", "weight_scale", 0x7F),
+        ("DeepSeek-V3", "weight", 0x7F),
+        ("FP8 rows", "weight", 0xFF),
+        ("DeepSeek-V3", "weight_scale_inv", torch.nan),
+        ("FP8 rows", "weight_scale", torch.inf),
+        ("MXFP4", "weight_scale", 0xFF),
+        ("DeepSeek-V4", "scale", 0xFF),
+        ("int4", "weight_scale", torch.nan),
+    ],
+)
+def test_a_scale_or_code_that_is_no_number_is_refused_by_name(layout, key, value, tmp_path):
+    matrix = "w3" if layout == "DeepSeek-V4" else "up_proj"
+    write(tmp_path, layout, spoil(f"experts.1.{matrix}.{key}", value))
+    with pytest.raises(ValueError, match=rf"mlp\.experts\.1\.{matrix}\.{key} must be .*finite"):
+        hf.load_experts(tmp_path, "mlp", CONFIG)
+
+
+@pytest.mark.parametrize(("layout", "key"), [("ModelOpt", "scale_2"), ("NVFP4", "global_scale")])
+def test_one_missing_global_scale_is_named(layout, key, tmp_path):
+    write(tmp_path, layout, without(f"1.up_proj.weight_{key}"))
+    with pytest.raises(ValueError, match=rf"experts\.1\.up_proj\.weight_{key}'.* is missing"):
+        hf.load_experts(tmp_path, "mlp", CONFIG)
+
+
+@pytest.mark.parametrize(
+    ("layout", "algorithm", "reshape"),
+    [
+        ("FP8 rows", "FP8_PER_CHANNEL_PER_TOKEN", lambda scales: scales[:, 0]),
+        ("FP8 blocks", "FP8_PB_WO", lambda scales: scales[:, None, :, None]),
+    ],
+)
+def test_the_shapes_of_modelopts_fp8_scales(layout, algorithm, reshape, tmp_path):
+    def change(tensors):
+        return {k: reshape(v) if k.endswith("weight_scale") else v for k, v in tensors.items()}
+
+    expected = write(
+        tmp_path, layout, change, {"quant_method": "modelopt", "quant_algo": algorithm}
+    )
+    found = hf.load_experts(tmp_path, "mlp", CONFIG)
+    assert all(found[name].dequantize().equal(expected[name]) for name in expected)
+
+
+def test_a_quantised_weight_must_be_a_matrix(tmp_path):
+    write(tmp_path, "FP8 rows", with_key("weight", ONE.to(E4M3)))
+    with pytest.raises(ValueError, match=r"up_proj\.weight must be a matrix"):
+        hf.load_experts(tmp_path, "mlp", CONFIG)
+
+
 def test_four_bit_codes_cannot_be_transposed(tmp_path):
     weight = quantize(torch.randn(E, D, 2 * F), "mxfp4")
     save(

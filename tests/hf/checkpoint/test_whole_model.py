@@ -3,7 +3,10 @@
 import copy
 import io
 import json
+import shutil
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,6 +16,7 @@ from moe_ref.weights import quantize
 from moe_ref.weights.formats import E4M3, FORMATS
 from moe_ref.weights.parameter import PackedWeight, frozen
 from tests.hf.checkpoint.test_reader import LAYOUTS
+from tests.test_stored import OUTPUTS, RELEASE, logits_of
 from tests.tiny_models import (
     CHECKPOINTING_RENAMED,
     COMMON,
@@ -22,6 +26,7 @@ from tests.tiny_models import (
     lora,
     randomise,
     tiny,
+    tiny_of_any_family,
     tokens,
     transformers,
 )
@@ -45,7 +50,7 @@ def quantized_in(model):
 def rounded(model, format):
     """The model, with float experts that have the values of quantised ones."""
     for name, weight in model.named_parameters():
-        if name.endswith(("experts.gate_up_proj", "experts.up_proj", "experts.down_proj")):
+        if name.endswith((".experts.gate_up_proj", ".experts.up_proj", ".experts.down_proj")):
             transposed = model.get_submodule(name.rpartition(".")[0]).is_transposed
             view = weight.data.mT if transposed else weight.data
             view.copy_(quantize(view, format).dequantize())
@@ -121,8 +126,7 @@ def test_it_quantises_as_it_reads_generates_and_reads_back_what_it_saves(family,
     assert model.generate(IDS, **options).equal(expected.generate(IDS, **options))
 
     model.generation_config.max_new_tokens = 7
-    model.save_pretrained(tmp_path, max_shard_size="60kB")  # over the files that it was read from
-    (tmp_path / "model.safetensors").unlink(missing_ok=True)
+    model.save_pretrained(tmp_path, max_shard_size="60kB")  # over the file that it was read from
     again = hf.load_model(tmp_path, format)
     assert again.generation_config.max_new_tokens == 7
     assert_all_near(again.state_dict(), expected.state_dict(), 0)
@@ -294,6 +298,12 @@ INT8 = {"a": {"weights": {"type": "int", "num_bits": 8}}}
         ({}, {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "got W4A8_AWQ"),
         ({}, CT | {"config_groups": INT8}, "pack-quantized with type='int' and num_bits=8"),
         ({}, CT | {"transform_config": {"a": "hadamard"}}, "no transform_config"),
+        (
+            {},
+            CT | {"sparsity_config": {"format": "sparse-24-bitmask"}},
+            "store its weights densely",
+        ),
+        ({f"{UP}.weight_scale_2": torch.tensor(0.0)}, None, "3.up_proj.weight_scale_2 must be pos"),
     ],
 )
 def test_nothing_is_dropped_or_guessed(changes, settings, message, tmp_path):
@@ -324,3 +334,204 @@ def test_what_cannot_be_done_is_refused(tmp_path):
     model.model.layers[0] = other.model.layers[0]
     with pytest.raises(ValueError, match="must share one format"):
         model.save_pretrained(tmp_path / "other")
+
+
+def image_inputs(model):
+    """Six tokens, of which one stands for an image of 2 by 2 patches."""
+    vision, ids = model.config.vision_config, tokens(1, 6)
+    ids[0, 2] = model.config.image_token_id
+    return {
+        "input_ids": ids,
+        "mm_token_type_ids": (ids == model.config.image_token_id).int(),
+        "pixel_values": torch.randn(4, 3 * vision.temporal_patch_size * vision.patch_size**2),
+        "image_grid_thw": torch.tensor([[1, 2, 2]]),
+    }
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_vl_moe"])
+def test_images_work_after_quantising_and_saving(family, tmp_path):
+    (expected := tiny_of_any_family(family)).save_pretrained(tmp_path)
+    edit(tmp_path, architectures=["ItsNameInRemoteCode"])
+    hf.load_model(tmp_path, "nvfp4").save_pretrained(tmp_path)
+    model, inputs = hf.load_model(tmp_path), image_inputs(expected)
+    logits = model(**inputs).logits
+    assert_near(logits, rounded(expected, "nvfp4")(**inputs).logits)
+    assert not logits.allclose(model(**image_inputs(expected)).logits, atol=1e-3)
+    assert model.generate(**inputs, max_new_tokens=2, min_new_tokens=2).shape == (1, 8)
+
+
+def test_a_vision_tower_is_left_out_only_if_the_model_has_none(tmp_path):
+    (expected := tiny_of_any_family("qwen3_5_moe")).save_pretrained(tmp_path)
+    stray = "model.visual.blocks.0.attn.proj.weight_zero_point"
+    edit(tmp_path, lambda tensors: tensors | {stray: torch.ones(1)})
+    with pytest.raises(ValueError, match=r"unused, such as .*zero_point"):
+        hf.load_model(tmp_path)
+    edit(tmp_path, architectures=["Qwen3_5MoeForCausalLM"])
+    with pytest.warns(UserWarning, match=r"the vision tower \(.*patch_embed"):
+        assert_near(hf.load_model(tmp_path)(IDS).logits, expected(IDS).logits)
+
+    def text_only(tensors):
+        return {key: tensor for key, tensor in tensors.items() if "visual" not in key}
+
+    edit(tmp_path, text_only, architectures=[type(expected).__name__])
+    model = hf.load_model(tmp_path)
+    assert type(model) is transformers.Qwen3_5MoeForCausalLM
+    assert_near(model(IDS).logits, expected(IDS).logits)
+
+
+def test_a_checkpoint_with_another_head_keeps_it(tmp_path):
+    expected = transformers.MixtralForSequenceClassification(tiny("mixtral").config).eval()
+    expected.save_pretrained(tmp_path)
+    assert_near(hf.load_model(tmp_path)(IDS).logits, expected(IDS).logits)
+
+
+def test_what_is_left_out_is_named_and_the_saved_config_does_not_promise_it(tmp_path):
+    expected = publish(tmp_path, "FP8 rows")
+    extra = ["model.layers.2.eh_proj.weight", "model.layers.2.enorm.weight", "mtp.fc.weight"]
+    extra += [f"model.layers.0.self_attn.{name}_scale" for name in ("q", "kv")]
+    extra += ["model.layers.0.self_attn.rotary_emb.inv_freq"]
+    settings = CT | {"format": "float-quantized", "sparsity_config": {"format": "dense"}}
+    settings["config_groups"] = {"a": {"weights": {"type": "float", "num_bits": 8}}}
+    edit(
+        tmp_path,
+        lambda tensors: tensors | dict.fromkeys(extra, torch.ones(1)),
+        model_type="kimi_k2",
+        num_nextn_predict_layers=1,
+        quantization_config=settings,
+    )
+    with pytest.warns(UserWarning, match="will not write them") as warned:
+        model = hf.load_model(tmp_path)
+    message = str(warned.pop(UserWarning).message)
+    assert all(key in message for key in extra)
+    assert "8 of model.layers.*.mlp.experts.*.up_proj.input_scale" in message
+    assert_near(model(IDS).logits, expected(IDS).logits)
+    assert len(quantized_in(hf.load_layer(tmp_path, "model.layers.1.mlp"))) == 2
+
+    with pytest.raises(ValueError, match=r"would delete what was not loaded .*multi-token"):
+        copy.deepcopy(model).save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path / "saved")
+    saved = json.loads((tmp_path / "saved/config.json").read_text())
+    counts = [saved[key] for key in ("num_nextn_predict_layers", "num_mtp_layers") if key in saved]
+    assert counts and not any(counts) and model.config.num_nextn_predict_layers == 1
+
+
+def test_separate_fp8_stacks_for_gate_and_up(tmp_path):
+    if "step3p7" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this release of transformers lacks Step-3.7")
+    tiny_of_any_family("step3p7").save_pretrained(tmp_path)
+    stored, meant = {}, {}
+    for key, weight in load_file(tmp_path / "model.safetensors").items():
+        if ".moe." in key and weight.ndim == 3:
+            packed = quantize(weight * (30 if "up_proj" in key else 1), "fp8_block")
+            stored |= {key: packed.codes, f"{key}_scale_inv": packed.scales}
+            meant[key] = packed.dequantize()
+    edit(tmp_path, lambda tensors: tensors | meant)
+    expected = copy.deepcopy(transformers.AutoModelForImageTextToText.from_pretrained(tmp_path))
+    edit(tmp_path, lambda tensors: tensors | stored, quantization_config={"quant_method": "fp8"})
+    model = hf.load_model(tmp_path)
+    assert len(meant) == 3 and len(quantized_in(model)) == 2
+    assert_all_near(model.state_dict(), expected.state_dict(), 0)
+
+
+@pytest.mark.parametrize(
+    ("key", "scale", "message"),
+    [
+        ("experts.down_proj", "_weight_scale", "ModelOpt's scheme for stacked experts"),
+        ("experts.down_proj_bias", None, "in FP8 under names whose scales we do not know"),
+    ],
+)
+def test_fp8_in_an_unknown_scheme_is_named(key, scale, message, tmp_path):
+    tiny("gpt_oss").save_pretrained(tmp_path)
+    key = f"model.layers.0.mlp.{key}"
+    scales = {key + scale: torch.tensor(1.0)} if scale else {}
+    edit(tmp_path, lambda tensors: tensors | {key: tensors[key].to(E4M3)} | scales)
+    with pytest.raises(ValueError, match=message):
+        hf.load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"num_local_experts": 0}, "num_local_experts must be at least 1, got 0"),
+        ({"num_experts_per_tok": 0}, "num_experts_per_tok must be at least 1, got 0"),
+        ({"num_experts_per_tok": 9}, "at most the number of experts, 8, got 9"),
+        (
+            {"intermediate_size": 2**20},
+            "describes 1,610,6.* parameters, and the files hold at most",
+        ),
+        ({"vocab_size": 10**9}, "the config describes"),
+        ({"vision_config": {"depth": 10**9}}, "must be at most 4096"),
+        ({"hidden_size": "wide"}, "transformers refuses this mixtral config"),
+        ({"num_attention_heads": 0}, "transformers (refuses|cannot build)"),
+        ({"model_type": "qwen3_omni_moe_vision_encoder"}, "has no model class"),
+    ],
+)
+def test_an_impossible_config_is_refused_before_any_weight_is_made(
+    config, message, tmp_path, monkeypatch
+):
+    tiny("mixtral").save_pretrained(tmp_path)
+    edit(tmp_path, **config)
+    monkeypatch.delattr(transformers.PreTrainedModel, "from_pretrained")
+    with pytest.raises(ValueError, match=message):
+        hf.load_model(tmp_path)
+
+
+def edit_adapter(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_an_adapters_folder_gives_its_model_with_the_adapter(tmp_path):
+    model, _ = both(tmp_path / "base", "mixtral", "nvfp4")
+    (expected := lora(model, target_modules=["q_proj"]).eval()).save_pretrained(tmp_path / "a")
+    found = hf.load_model(tmp_path / "a", "nvfp4")
+    assert found(IDS).logits.equal(expected(IDS).logits) and not found.training
+
+    edit_adapter(tmp_path / "a", target_modules=["q_proj", "k_proj"])
+    with pytest.raises(ValueError, match=r"4 tensors are missing, such as .*k_proj"):
+        hf.load_model(tmp_path / "a")
+    edit_adapter(tmp_path / "a", target_modules=[])
+    with pytest.raises(ValueError, match=r"4 tensors are unused, such as .*q_proj"):
+        hf.load_model(tmp_path / "a")
+    edit_adapter(tmp_path / "a", base_model_name_or_path=str(tmp_path / "moved"))
+    with pytest.raises(FileNotFoundError, match="if the model has moved, correct base_model"):
+        hf.load_model(tmp_path / "a")
+    edit_adapter(tmp_path / "a", base_model_name_or_path=None)
+    with pytest.raises(ValueError, match="must name its model"):
+        hf.load_model(tmp_path / "a")
+
+
+def test_a_released_adapter_with_selection_biases_in_its_models_folder(tmp_path):
+    for name in ("base", "adapter_with_biases"):
+        shutil.copytree(RELEASE / name, tmp_path, dirs_exist_ok=True)
+    assert_near(logits_of(hf.load_model(tmp_path)), OUTPUTS["adapter_with_biases"])
+
+
+def test_an_adapter_of_a_vision_language_models_text_part(tmp_path):
+    """The release 5dc4e63 loaded only that part, so its adapters have that part's names."""
+    tiny_of_any_family("qwen3_5_moe").save_pretrained(tmp_path / "base")
+    expected = lora(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")).eval()
+    expected.save_pretrained(tmp_path / "a")
+    with pytest.warns(UserWarning, match="the vision tower"):
+        assert_near(hf.load_model(tmp_path / "a")(IDS).logits, expected(IDS).logits)
+
+
+@pytest.mark.parametrize("status", [404, 503, None])
+def test_a_file_that_is_not_in_the_cache_is_absent_only_after_a_404(status, tmp_path, monkeypatch):
+    """With the hub out of reach, ``snapshot_download`` returns whatever is in the cache."""
+    tiny("mixtral").save_pretrained(tmp_path / "0123abcd")
+    (tmp_path / "0123abcd/generation_config.json").unlink()
+
+    def fail(*args, **kwargs):
+        error = OSError("no file came")
+        error.response = status and SimpleNamespace(status_code=status)
+        raise error
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *a, **k: tmp_path / "0123abcd")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    if status == 404:
+        assert hf.load_model("some/model").name_or_path == "some/model"
+        return
+    with pytest.raises(ValueError, match=r"generation_config\.json of some/model is not in the"):
+        hf.load_model("some/model")
