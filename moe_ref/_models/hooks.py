@@ -5,7 +5,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -51,6 +51,21 @@ def patched(module: nn.Module, name: str, value: object) -> Iterator[None]:
     finally:
         del attributes[name]
         attributes.update(before)
+
+
+def around_forward(
+    module: nn.Module, context: Callable[[], AbstractContextManager[Any]]
+) -> AbstractContextManager[None]:
+    """Run each ``module.forward`` inside a new ``context()``, until the block ends."""
+    forward = module.forward
+
+    @functools.wraps(forward)
+    @eager_hook
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return forward(*args, **kwargs)
+
+    return patched(module, "forward", run)
 
 
 @contextmanager
@@ -120,8 +135,9 @@ def reinstalled_in_backward(
     ``with`` block. Without the block's hooks, the repeat would route differently, and silently give
     the gradient of another function.
     """
+    served: set[int] = set()  # the backward passes in which `install` has been called
 
-    def install_once(served: set[object], *_: object) -> None:
+    def install_once(*_: object) -> None:
         if (task := running_backward()) is None or task in served:
             return
         served.add(task)
@@ -134,13 +150,12 @@ def reinstalled_in_backward(
     def on_output(module: nn.Module, args: Any, output: Any) -> None:
         if recomputing():
             return
-        hook = functools.partial(install_once, set())
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
-                tensor.register_hook(hook)
+                tensor.register_hook(install_once)
         # A checkpoint around the whole call is repeated before a gradient reaches these outputs.
         for checkpoint in enclosing_checkpoints().recording:
-            before_recomputation(checkpoint, hook)
+            before_recomputation(checkpoint, install_once)
 
     with ExitStack() as hooks:
         for module in modules:

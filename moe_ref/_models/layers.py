@@ -6,14 +6,15 @@ hooks returns a context manager that removes them.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from moe_ref._models.hooks import observing_hook, patched, unwrapped, weights_loaded
+from moe_ref._checks import check_top_k
+from moe_ref._models.hooks import around_forward, observing_hook, patched, unwrapped, weights_loaded
 from moe_ref.layer import MoELayer
 from moe_ref.layer.router import Router
 from moe_ref.weights import ExpertWeights
@@ -160,7 +161,8 @@ class RoutedLayer:
         ):
             yield
 
-    def with_forced_ids(self, choose: Chooser) -> AbstractContextManager[Any]:
+    @contextmanager
+    def with_forced_ids(self, choose: Chooser) -> Iterator[None]:
         """Make the router take the ids that ``choose`` returns. It still computes their weights."""
 
         def before(layer: MoELayer, args: Any, kwargs: Any) -> Any:
@@ -168,35 +170,58 @@ class RoutedLayer:
             if (choice := choose(given)) is None:
                 return None
             ids_TK, free_T = choice
-            if isinstance(unwrapped(layer.router), Router):
-                by_expert = self.may_choose_none(self.num_experts)
-                self.check_slots(choice, self.num_experts if by_expert else layer.config.top_k)
             if free_T is not None:
                 with torch.no_grad():
                     own_TK = layer.router(*given.flattened(), None).expert_ids
-                self.check_slots(choice, own_TK.shape[1])
+                self.check_slots(ids_TK, own_TK.shape[1])
                 ids_TK = torch.where(free_T[:, None], own_TK, ids_TK)
             keywords = {name: value for name, value in kwargs.items() if name != "x"}
             masks = {"token_ids": given.token_ids, "token_mask": given.token_mask}
             return (given.x,), keywords | masks | {"expert_ids": ids_TK}
 
-        return self.module.register_forward_pre_hook(before, with_kwargs=True)
+        @observing_hook
+        def check(router: nn.Module, args: Any) -> None:  # here an overridden K is in force
+            if isinstance(router, Router) and len(args) == 4 and args[3] is not None:
+                by_expert = self.may_choose_none(self.num_experts)
+                top_k = self.module.config.top_k
+                self.check_slots(args[3], self.num_experts if by_expert else top_k)
 
-    def check_slots(self, choice: Choice, slots: int) -> None:
-        if (got := choice.ids_TK.shape[1]) != slots:
+        with (
+            self.module.register_forward_pre_hook(before, with_kwargs=True),
+            unwrapped(self.module.router).register_forward_pre_hook(check),
+        ):
+            yield
+
+    def check_slots(self, ids_TK: Tensor, slots: int) -> None:
+        if (got := ids_TK.shape[1]) != slots:
             raise ValueError(f"trace must have {slots} slots a token for {self.name!r}, got {got}")
 
-    @contextmanager
-    def with_top_k(self, top_k: int) -> Iterator[None]:
-        """Route each token to ``top_k`` experts, with no limit on their groups."""
-        config, router = self.module.config, unwrapped(self.module.router)
-        ungrouped = replace(config.router, num_groups=1, top_groups=1)
-        config = replace(config, top_k=top_k, router=ungrouped)
+    def check_top_k(self, top_k: int) -> None:
+        """Raise unless :meth:`with_top_k` can route with this K."""
+        check_top_k(top_k, self.num_experts)
+        router = unwrapped(self.module.router)
         if not isinstance(router, Router) and not isinstance(getattr(router, "top_k", None), int):
             raise ValueError(
                 f"override_routing needs a router with an int attribute `top_k`, got a "
                 f"{type(router).__name__} without one in {self.name!r}"
             )
-        setting = ("config", config) if isinstance(router, Router) else ("top_k", top_k)
-        with patched(self.module, "config", config), patched(router, *setting):
+
+    @contextmanager
+    def with_top_k(self, choose: Callable[[], int | None]) -> Iterator[None]:
+        """Route each run with the K that ``choose`` returns, with no limit on the groups."""
+        layer, router = self.module, unwrapped(self.module.router)
+
+        def overridden(module: nn.Module) -> AbstractContextManager[None]:
+            if (top_k := choose()) is None:
+                return nullcontext()
+            if module is router and not isinstance(router, Router):
+                return patched(router, "top_k", top_k)
+            ungrouped = replace(layer.config.router, num_groups=1, top_groups=1)
+            return patched(module, "config", replace(layer.config, top_k=top_k, router=ungrouped))
+
+        # The router asks for itself, because a checkpoint may repeat it without the layer.
+        with (
+            around_forward(layer, lambda: overridden(layer)),
+            around_forward(router, lambda: overridden(router)),
+        ):
             yield

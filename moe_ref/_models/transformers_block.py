@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from moe_ref._checks import check_top_k
 from moe_ref._compat import WRAPPED, experts_activation, tensors_in
 from moe_ref._models.hooks import (
+    around_forward,
     eager_hook,
     first_present,
     observing_hook,
@@ -206,28 +207,39 @@ class TransformersLayer(RoutedLayer):
             return choice and GivenIds(self.num_experts, choice, self.hash_table)
 
         def took_effect(mode: GivenIds, run: LayerRun) -> bool:
-            self.check_slots(mode.choice, run.chosen_TK.shape[1])
+            self.check_slots(mode.choice.ids_TK, run.chosen_TK.shape[1])
             if mode.selected is None:
                 return False
             return bool(((run.chosen_TK == mode.selected) | (run.weights_TK == 0)).all())
 
         return self._intercepting_top_k(mode_for, took_effect)
 
-    @contextmanager
-    def with_top_k(self, top_k: int) -> Iterator[None]:
+    def check_top_k(self, top_k: int) -> None:
         check_top_k(top_k, self.num_experts)
 
-        def mode_for(x: Tensor) -> OtherTopK:
-            return OtherTopK(self.num_experts, top_k)
+    @contextmanager
+    def with_top_k(self, choose: Callable[[], int | None]) -> Iterator[None]:
+        def mode_for(x: Tensor) -> OtherTopK | None:
+            return None if (top_k := choose()) is None else OtherTopK(self.num_experts, top_k)
 
         def took_effect(mode: OtherTopK, run: LayerRun) -> bool:
             return mode.selected is not None and mode.selected.shape == run.chosen_TK.shape
 
-        with ExitStack() as stack:
-            for module in self.router.modules():  # a few routers also divide or reshape by K
-                if "top_k" in vars(module):
-                    stack.enter_context(patched(module, "top_k", top_k))
-            stack.enter_context(self._intercepting_top_k(mode_for, took_effect))
+        @contextmanager
+        def attributes_set() -> Iterator[None]:  # a few routers also divide or reshape by K
+            with ExitStack() as stack:
+                if (top_k := choose()) is not None:
+                    for module in self.router.modules():
+                        if "top_k" in vars(module):
+                            stack.enter_context(patched(module, "top_k", top_k))
+                yield
+
+        # The router asks for itself, because a checkpoint may repeat it without the block.
+        with (
+            self._intercepting_top_k(mode_for, took_effect),
+            around_forward(self._selector, attributes_set),
+            around_forward(self.block, attributes_set),
+        ):
             yield
 
     @contextmanager

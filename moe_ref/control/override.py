@@ -1,13 +1,14 @@
 """Routing every token to more experts, or to fewer."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from torch import nn
 
 from moe_ref._checks import check_choice, check_int
-from moe_ref._models.hooks import reinstalled_in_backward
-from moe_ref._models.search import entry_points, find_layers
+from moe_ref._models.layers import RoutedLayer
+from moe_ref._models.search import find_layers
+from moe_ref.control.recomputation import Control
 
 
 @contextmanager
@@ -23,19 +24,17 @@ def override_routing(model: nn.Module, top_k: int | str) -> Iterator[None]:
         check_choice("top_k, if not a number,", top_k, ("all",))
     else:
         check_int("top_k", top_k, minimum=1)
-    layers = find_layers(model)
-    choosing = [layer for layer in layers if layer.hash_table is None]
+    choosing = [layer for layer in find_layers(model) if layer.hash_table is None]
     if not choosing:
         raise ValueError(
             "override_routing needs a layer that routes by score, got only hash layers"
         )
 
-    def install(stack: ExitStack) -> None:
-        for layer in choosing:
-            slots = layer.num_experts if isinstance(top_k, str) else top_k
-            stack.enter_context(layer.with_top_k(slots))
+    def slots(layer: RoutedLayer) -> int:
+        return layer.num_experts if isinstance(top_k, str) else top_k
 
-    with ExitStack() as stack:
-        stack.enter_context(reinstalled_in_backward(entry_points(model, layers), install))
-        install(stack)
+    for layer in choosing:
+        layer.check_top_k(slots(layer))
+    control = Control("override_routing", lambda layer, choose: layer.with_top_k(choose), slots)
+    with control.applied(model, choosing):
         yield

@@ -1,33 +1,25 @@
 """Sending tokens to the experts in a trace, with the weights that the router gives now.
 
 In a forward pass, a layer looks up its ids in the trace by sample and position. Activation
-checkpointing later repeats the layer without the model's call, which held those positions. So each
-checkpoint keeps the ids of its first run, and its recomputation reads them back in the same order.
+checkpointing later repeats the layer without the model's call, which held those positions.
+``recomputation.py`` then gives the layer the ids of its first run.
 """
 
-import math
 import re
-import weakref
-from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from moe_ref._checks import check_type
-from moe_ref._compat import (
-    enclosing_checkpoints,
-    next_node_number,
-    running_backward,
-    running_node_number,
-)
 from moe_ref._models.batches import UNKNOWN_TOKEN, Batch, BatchSlice
-from moe_ref._models.hooks import compilation_suspended, recomputing, reinstalled_in_backward
-from moe_ref._models.layers import Choice, LayerInput, RoutedLayer
+from moe_ref._models.hooks import compilation_suspended
+from moe_ref._models.layers import Choice, Chooser, LayerInput, RoutedLayer
 from moe_ref._models.search import find_layers
 from moe_ref._models.tracking import Tracker
+from moe_ref.control.recomputation import Control
 from moe_ref.control.trace import RoutingTrace
 
 
@@ -43,39 +35,10 @@ def replay_routing(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
     check_type("trace", trace, RoutingTrace)
     layers = [replace(layer, name=_name_in(trace, layer)) for layer in find_layers(model)]
     _check_layers(layers, trace)
-    replay = _Replay(Tracker(model, layers), _TraceReader(trace), next_node_number())
+    tracker, reader = Tracker(model, layers), _TraceReader(trace)
 
-    def install(stack: ExitStack) -> None:
-        stack.enter_context(compilation_suspended())
-        for layer in layers:
-            stack.enter_context(_replaying(layer, replay))
-
-    with ExitStack() as stack:
-        stack.callback(replay.end)
-        stack.enter_context(replay.tracker.following())
-        stack.enter_context(reinstalled_in_backward(replay.tracker.entries, install))
-        install(stack)
-        yield
-    replay.reader.check_finished()
-
-
-@dataclass(eq=False)
-class _Replay:
-    """One ``with replay_routing`` block."""
-
-    tracker: Tracker
-    reader: "_TraceReader"
-    first_node: int  # the numbers of the autograd nodes that were made inside the block
-    end_node: float = math.inf
-
-    def end(self) -> None:
-        self.end_node = next_node_number()
-
-    def made_running_node(self) -> bool:
-        return self.first_node <= running_node_number() < self.end_node
-
-    def look_up(self, layer: RoutedLayer, given: LayerInput) -> Choice | None:
-        if (found := self.reader.read(self.tracker.locate(layer.name, given))) is None:
+    def look_up(layer: RoutedLayer, given: LayerInput) -> Choice | None:
+        if (found := reader.read(tracker.locate(layer.name, given))) is None:
             return None
         # The router chooses for padding, and for a token that the sampler never ran.
         ids_TK, free_T = found
@@ -84,62 +47,15 @@ class _Replay:
         device = given.x.device
         return Choice(ids_TK.to(device), free_T.to(device) if free_T.any() else None)
 
-
-@dataclass
-class _FirstRun:
-    """The choices that each layer was given in the first run of one activation checkpoint."""
-
-    choices: dict[nn.Module, list[Choice | None]] = field(default_factory=lambda: defaultdict(list))
-    repeated: Counter[tuple[nn.Module, int | None]] = field(default_factory=Counter)
-
-    def next_choice(self, module: nn.Module) -> Choice | None:
-        key = module, running_backward()  # a retained graph is recomputed in each backward pass
-        self.repeated[key] += 1
-        return self.choices[module][self.repeated[key] - 1]
-
-
-# The keys are checkpoints, so the ids are freed together with the autograd graph.
-_FIRST_RUNS: weakref.WeakKeyDictionary[object, _FirstRun] = weakref.WeakKeyDictionary()
-
-# Several replays of one layer are active if blocks nest, or if one backward pass covers several
-# blocks. They share one hook, so that each run of the layer is given exactly one choice.
-_ACTIVE: dict[nn.Module, tuple[list[tuple[RoutedLayer, _Replay]], ExitStack]] = {}
+    with tracker.following(), Control("replay_routing", _forcing, look_up).applied(model, layers):
+        yield
+    reader.check_finished()
 
 
 @contextmanager
-def _replaying(layer: RoutedLayer, replay: _Replay) -> Iterator[None]:
-    active, hook = _ACTIVE.setdefault(layer.module, ([], ExitStack()))
-    active.append((layer, replay))
-    try:
-        if len(active) == 1:
-            hook.enter_context(layer.with_forced_ids(lambda given: _choose(active, given)))
+def _forcing(layer: RoutedLayer, choose: Chooser) -> Iterator[None]:
+    with compilation_suspended(), layer.with_forced_ids(choose):
         yield
-    finally:
-        active.remove((layer, replay))
-        if not active:
-            del _ACTIVE[layer.module]
-            hook.close()
-
-
-def _choose(active: list[tuple[RoutedLayer, _Replay]], given: LayerInput) -> Choice | None:
-    """The ids for one run of a layer: the trace's, or in a recomputation those of the first run."""
-    layer, replay = active[-1]
-    recording, repeating = enclosing_checkpoints()
-    first_run = None if repeating is None else _FIRST_RUNS.get(repeating)
-    if not recomputing():
-        choice = replay.look_up(layer, given)
-    elif first_run is not None and layer.module in first_run.choices:
-        choice = first_run.next_choice(layer.module)
-    elif any(each.made_running_node() for _, each in active):
-        raise RuntimeError(
-            f"{layer.name!r} ran during backward(), but replay_routing cannot tell which forward "
-            "pass it repeats; recompute it with torch.utils.checkpoint.checkpoint"
-        )
-    else:
-        choice = None  # the first run was outside any replay, so the router chooses again
-    for checkpoint in recording:
-        _FIRST_RUNS.setdefault(checkpoint, _FirstRun()).choices[layer.module].append(choice)
-    return choice
 
 
 def _name_in(trace: RoutingTrace, layer: RoutedLayer) -> str:

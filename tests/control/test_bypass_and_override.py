@@ -1,12 +1,32 @@
 import copy
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed._composable import checkpoint as composable_checkpoint
+from torch.utils.checkpoint import checkpoint
 
 from moe_ref import MoEConfig, MoELayer, RouterConfig, hf
-from moe_ref.control import bypass_routing, override_routing, record_routing
-from tests.tiny_models import CHECKPOINTING_RENAMED, FAMILIES, assert_near, blocks, tiny, tokens
+from moe_ref.control import (
+    RoutingTrace,
+    bypass_routing,
+    override_routing,
+    record_routing,
+    replay_routing,
+)
+from tests.tiny_models import (
+    CHECKPOINTING_RENAMED,
+    FAMILIES,
+    assert_all_near,
+    assert_near,
+    blocks,
+    footprint,
+    gradients,
+    tiny,
+    tokens,
+)
 
 pytestmark = CHECKPOINTING_RENAMED
 MASK = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
@@ -175,3 +195,91 @@ def test_override_needs_a_router_that_chooses():
     hashed = MoELayer(MoEConfig(8, 4, 4, 2, router=RouterConfig(hash_vocab_size=5)))
     with pytest.raises(ValueError, match="only hash layers"), override_routing(hashed, 3):
         pass
+
+
+def loss_of(model, x):
+    out = model(x)
+    return (out.output if isinstance(model, MoELayer) else out.logits).square().mean()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("backward_inside", [False, True])
+@pytest.mark.parametrize("family", [None, "mixtral", "deepseek_v3"])
+def test_calls_from_inside_and_outside_overrides_share_a_backward_pass(
+    family, backward_inside, reentrant
+):
+    x = tokens(1, 6) if family else torch.randn(6, 8, requires_grad=True)
+    model = tiny(family).train() if family else MoELayer(MoEConfig(8, 4, 8, 2))
+
+    def gradients_of(run):
+        losses = [run(model, x)]
+        with override_routing(model, 5):
+            losses.append(run(model, x))
+            with override_routing(model, "all"):
+                losses.append(run(model, x))
+            losses.append(run(model, x))
+        losses.append(run(model, x))
+        with override_routing(model, 4) if backward_inside else nullcontext():
+            sum((index + 1) * loss for index, loss in enumerate(losses)).backward()
+        return gradients(model)
+
+    expected, run = gradients_of(loss_of), partial(checkpoint, loss_of, use_reentrant=reentrant)
+    if family:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    before = footprint(model)
+    assert_all_near(gradients_of(loss_of if family else run), expected)
+    assert footprint(model) == before
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("control", ["override", "replay", "both"])
+def test_backward_may_follow_a_block_that_called_only_a_part_of_the_model(control, reentrant):
+    model = torch.nn.ModuleList([MoELayer(MoEConfig(8, 4, 8, 2))])
+    x, slots = torch.randn(6, 8, requires_grad=True), 2 if control == "replay" else 5
+    ids = torch.rand(6, 8).argsort()[:, :slots]
+    trace, found = RoutingTrace({"0": ids}, {"0": 8}, torch.tensor([6])), []
+    for run in (loss_of, partial(checkpoint, loss_of, use_reentrant=reentrant)):
+        with (
+            nullcontext() if control == "override" else replay_routing(model, trace),
+            nullcontext() if control == "replay" else override_routing(model, slots),
+        ):
+            loss = run(model[0], x)
+        loss.backward()
+        found.append(gradients(model))
+    assert_all_near(*found)
+
+
+@pytest.mark.parametrize("part", ["router", "layer"])
+def test_override_reaches_a_checkpoint_made_of_hooks(part):
+    layer, x = MoELayer(MoEConfig(8, 4, 8, 2)), torch.randn(6, 8, requires_grad=True)
+    found = []
+    for _ in range(2):
+        with override_routing(layer, 5):
+            loss = loss_of(layer, x)
+        (loss + loss_of(layer, x)).backward()
+        found.append(gradients(layer))
+        if len(found) == 1:
+            composable_checkpoint(layer.router if part == "router" else layer)
+    assert_all_near(*found)
+
+
+def test_override_reaches_a_layer_that_is_already_compiled():
+    layer, x = MoELayer(MoEConfig(8, 4, 8, 2)), torch.randn(6, 8)
+    compiled = torch.compile(lambda x: layer(x).load, backend="eager")
+    assert compiled(x).sum() == 6 * 2
+    with override_routing(layer, 5):
+        assert compiled(x).sum() == 6 * 5
+    assert compiled(x).sum() == 6 * 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_one_checkpoint_around_calls_from_inside_and_outside_is_refused(reentrant):
+    layer, x = MoELayer(MoEConfig(8, 4, 8, 2)), torch.randn(6, 8, requires_grad=True)
+
+    def both(x):
+        plain = loss_of(layer, x)
+        with override_routing(layer, 5):
+            return plain + loss_of(layer, x)
+
+    with pytest.raises(RuntimeError, match="both inside and outside override_routing"):
+        checkpoint(both, x, use_reentrant=reentrant).backward()

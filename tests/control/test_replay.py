@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 
 from moe_ref import MoEConfig, MoELayer, RouterConfig, hf
-from moe_ref.control import RoutingTrace, record_routing, replay, replay_routing
+from moe_ref.control import RoutingTrace, recomputation, record_routing, replay_routing
 from moe_ref.model import ModelConfig, Transformer
 from tests.tiny_models import CHECKPOINTING_RENAMED, assert_near, footprint, tiny, tokens
 
@@ -240,13 +240,13 @@ def test_the_checkpoints_of_torch_distributed(wrap):
 def test_the_ids_of_a_checkpoint_are_freed_with_its_graph():
     layer, x, _, trace = equal_inputs_with_other_ids()
     gc.collect()
-    before = len(replay._FIRST_RUNS)
+    before = len(recomputation._FIRST_RUNS)
     with replay_routing(layer, trace):
         ys = [checkpoint(lambda x: layer(x).output, x, use_reentrant=n > 0) for n in range(3)]
-        assert len(replay._FIRST_RUNS) == before + 3
+        assert len(recomputation._FIRST_RUNS) == before + 3
         del ys
         gc.collect()
-        assert len(replay._FIRST_RUNS) == before
+        assert len(recomputation._FIRST_RUNS) == before
 
 
 def test_a_recomputation_of_an_unknown_kind_is_refused():
