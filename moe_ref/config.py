@@ -1,7 +1,7 @@
 """What a layer computes, as frozen, validated values. Shared by PyTorch and JAX."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any, TypeVar
 
 from moe_ref._checks import (
@@ -71,7 +71,9 @@ class RouterConfig:
         score: ``"softmax"``, ``"sigmoid"`` or ``"sqrt_softplus"`` of the logits.
         selection: ``"top_k"``, or ``"expert_choice"``, where each expert picks its tokens.
             Expert choice is not causal: a token's experts depend on later tokens.
-        normalize: Divide a token's weights by their sum.
+        normalize: Divide a token's weights by their sum. ``None`` does so when K is above 1,
+            except under expert choice. With K = 1 a normalised weight is a constant, so the
+            router could not learn. The router of an :class:`MoEConfig` holds the resulting bool.
         scale: Multiplies the weights, after any normalisation.
         logit_bias: Add a learned bias to the logits.
         selection_bias: Keep a bias that affects which experts are chosen, but not their weights.
@@ -84,7 +86,7 @@ class RouterConfig:
 
     score: str = "softmax"
     selection: str = "top_k"
-    normalize: bool = True
+    normalize: bool | None = None
     scale: float = 1.0
     logit_bias: bool = False
     selection_bias: bool = False
@@ -97,7 +99,9 @@ class RouterConfig:
         check_choice("score", self.score, _SCORES)
         check_choice("selection", self.selection, ("top_k", "expert_choice"))
         check_positive("scale", self.scale)
-        for name in ("normalize", "logit_bias", "selection_bias"):
+        if self.normalize is not None:
+            check_type("normalize", self.normalize, bool)
+        for name in ("logit_bias", "selection_bias"):
             check_type(name, getattr(self, name), bool)
         for name in ("num_groups", "top_groups", "group_top_n"):
             check_int(name, getattr(self, name), minimum=1)
@@ -110,7 +114,23 @@ class RouterConfig:
             _require(self, "hash routing", selection_bias=False, num_groups=1)
         if self.selection == "expert_choice":
             plain = {"selection_bias": False, "num_groups": 1, "hash_vocab_size": None}
+            object.__setattr__(self, "normalize", bool(self.normalize))
             _require(self, "expert choice", normalize=False, **plain)
+
+    def _normalizes(self, top_k: int) -> bool:
+        return top_k > 1 if self.normalize is None else self.normalize
+
+    def _resolved(self, top_k: int) -> "RouterConfig":
+        """This router with a bool for ``normalize``.
+
+        The result remembers that the value was left open, so that ``replace(config, top_k=1)``
+        decides again.
+        """
+        if self.normalize is not None and not vars(self).get("_left_open"):
+            return self
+        resolved = replace(self, normalize=top_k > 1)
+        object.__setattr__(resolved, "_left_open", True)
+        return resolved
 
     def _check_fits(self, num_experts: int, top_k: int) -> None:
         """Raise unless this router can pick ``top_k`` of ``num_experts``."""
@@ -133,6 +153,13 @@ class RouterConfig:
             )
 
 
+class _DefaultRate(float):
+    """Marks the default ``bias_rate``, which says nothing about whether a user wants a bias."""
+
+
+_DEFAULT_BIAS_RATE = _DefaultRate(1e-3)
+
+
 @dataclass(frozen=True)
 class BalanceConfig:
     """What keeps the experts evenly used.
@@ -141,13 +168,14 @@ class BalanceConfig:
         aux_loss: Coefficient of the balance loss over the batch.
         seq_aux_loss: Coefficient of the balance loss within each sequence.
         z_loss: Coefficient of the loss that keeps logits small.
-        bias_rate: How far one ``update_bias`` moves the selection bias.
+        bias_rate: How far one ``update_bias`` moves the selection bias. If you set a rate above 0
+            for a learned router that has no selection bias, ``update_bias`` raises.
     """
 
     aux_loss: float = 0.0
     seq_aux_loss: float = 0.0
     z_loss: float = 0.0
-    bias_rate: float = 1e-3
+    bias_rate: float = _DEFAULT_BIAS_RATE
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -201,6 +229,7 @@ class MoEConfig:
         if self.capacity_factor is not None:
             check_positive("capacity_factor", self.capacity_factor)
         self.router._check_fits(self.num_experts, self.top_k)
+        object.__setattr__(self, "router", self.router._resolved(self.top_k))
         if self.shared_expert_size == 0:
             _require(self, "shared_expert_size=0", shared_expert_gate=False)
         if self.router.selection == "expert_choice":
@@ -209,9 +238,21 @@ class MoEConfig:
             # The table fixes the load, so a balance loss could only distort the weights.
             _require(self.balance, "hash routing", aux_loss=0.0, seq_aux_loss=0.0)
 
+    def _check_no_bias_is_needed(self) -> None:
+        """Raise if an ``update_bias`` that finds no bias would ignore a rate that the user set."""
+        rate, is_hashed = self.balance.bias_rate, self.router.hash_vocab_size is not None
+        # A hash layer never has a bias, and may share its BalanceConfig with layers that do.
+        if rate and not isinstance(rate, _DefaultRate) and not is_hashed:
+            raise ValueError(
+                f"bias_rate={rate} needs RouterConfig(selection_bias=True), because this router "
+                "has no selection bias to update; to go without one, set bias_rate=0"
+            )
+
     def to_dict(self) -> dict[str, Any]:
         """Return the config as plain values that JSON can hold, with a format version."""
-        return {"format_version": _FORMAT_VERSION, **asdict(self)}
+        values = asdict(self)
+        values["balance"]["bias_rate"] = float(self.balance.bias_rate)
+        return {"format_version": _FORMAT_VERSION, **values}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "MoEConfig":
@@ -224,6 +265,13 @@ class MoEConfig:
                 f"format_version must be {_FORMAT_VERSION} for this release of moe_ref, "
                 f"got {version!r}"
             )
+        # In this format a router normalises unless it says otherwise, whatever K is.
+        if isinstance(router := values.get("router", {}), Mapping):
+            values["router"] = {"normalize": True, **router}
+        # The format does not record whether a rate was set, so the default's value counts as unset.
+        balance = values.get("balance")
+        if isinstance(balance, Mapping) and balance.get("bias_rate") == _DEFAULT_BIAS_RATE:
+            values["balance"] = {**balance, "bias_rate": _DEFAULT_BIAS_RATE}
         parts = {"activation": Activation, "router": RouterConfig, "balance": BalanceConfig}
         for name, kind in parts.items():
             if isinstance(values.get(name), Mapping):

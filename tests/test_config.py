@@ -2,6 +2,8 @@ import dataclasses
 import json
 import math
 import pickle
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -97,7 +99,7 @@ def test_frozen(config):
         (RouterConfig, {"hash_vocab_size": 0}, "hash_vocab_size must be at least 1, got 0"),
         (RouterConfig, {"hash_vocab_size": 9, "num_groups": 2}, "needs num_groups=1, got .*=2"),
         (RouterConfig, {"hash_vocab_size": 9, "selection_bias": True}, "selection_bias=False"),
-        (RouterConfig, {"selection": "expert_choice"}, "expert choice needs normalize=False"),
+        (RouterConfig, EXPERT_CHOICE | {"normalize": True}, "expert choice needs normalize=False"),
         (RouterConfig, EXPERT_CHOICE | {"num_groups": 2}, "expert choice needs num_groups=1"),
         (RouterConfig, EXPERT_CHOICE | {"selection_bias": True}, "needs selection_bias=False"),
         (RouterConfig, EXPERT_CHOICE | {"hash_vocab_size": 9}, "needs hash_vocab_size=None"),
@@ -174,3 +176,23 @@ def test_bad_dicts(values, message):
 def test_from_dict_wants_a_mapping():
     with pytest.raises(TypeError, match=r"must be of type Mapping, got 'config\.json'"):
         MoEConfig.from_dict("config.json")
+
+
+def test_the_default_normalises_only_where_the_router_can_still_learn():
+    two, one = moe(top_k=2), moe(top_k=1, router=RouterConfig("sigmoid"))
+    assert (two.router.normalize, one.router.normalize) == (True, False)
+    assert replace(two, top_k=1).router.normalize is False
+    assert replace(one, top_k=2).router.normalize is True
+    assert moe(router=RouterConfig(selection="expert_choice")).router.normalize is False
+    for given in (True, False):
+        config = moe(top_k=2, router=RouterConfig(normalize=given))
+        assert config.router.normalize is replace(config, top_k=1).router.normalize is given
+
+
+def test_a_stored_top_1_config_keeps_its_meaning():
+    stored = json.loads((Path(__file__).parent / "fixtures/v1.config.json").read_text())
+    assert stored["router"]["normalize"] is True
+    assert MoEConfig.from_dict(stored | {"top_k": 1}).router.normalize is True
+    assert MoEConfig.from_dict({"format_version": 1, **SIZES, "top_k": 1}).router.normalize is True
+    assert MoEConfig.from_dict(moe(top_k=1).to_dict()).router.normalize is False
+    assert type(moe().to_dict()["balance"]["bias_rate"]) is float

@@ -65,7 +65,7 @@ def build_model(args, text):
         expert_size=args.hidden_size,
         num_experts=args.experts,
         top_k=args.top_k,
-        router=RouterConfig(score="sigmoid", selection_bias=True, normalize=args.top_k > 1),
+        router=RouterConfig(score="sigmoid", selection_bias=True),
         balance=BalanceConfig(seq_aux_loss=args.aux_loss, bias_rate=args.bias_rate),
     )
     config = ModelConfig(

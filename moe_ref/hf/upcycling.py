@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from moe_ref._checks import check_type
 from moe_ref.activations import activate
-from moe_ref.config import Activation, MoEConfig
+from moe_ref.config import Activation, MoEConfig, RouterConfig
 from moe_ref.hf.activation_probe import same_function
 from moe_ref.layer import MoELayer
 from moe_ref.layer.experts import Experts
@@ -38,7 +38,8 @@ def upcycle(mlp: nn.Module, num_experts: int, top_k: int, *, backend: str = "aut
     activation, first, down = _identify(copy.deepcopy(mlp).to("cpu", torch.float64).eval())
     biased = any(linear.bias is not None for linear in _linears(mlp))
     hidden_size, expert_size = down[0].shape
-    config = MoEConfig(hidden_size, expert_size, num_experts, top_k, activation, linear_bias=biased)
+    sizes, router = (hidden_size, expert_size, num_experts, top_k), RouterConfig(normalize=True)
+    config = MoEConfig(*sizes, activation, linear_bias=biased, router=router)
     like = _linears(mlp)[0].weight
     layer = MoELayer(config, backend, device=like.device, dtype=like.dtype)
     values = (first[0], down[0], first[1], down[1])

@@ -105,12 +105,14 @@ def update_bias(params: Params, load: Array, config: MoEConfig) -> dict[str, Arr
     """Return ``params`` with ``rate * sign(mean - load)`` added to the selection bias.
 
     Call it once per optimiser step, with ``load`` summed over microbatches. ``params`` may be
-    the buffers alone. A layer with no selection bias comes back unchanged.
+    the buffers alone. A layer with no selection bias comes back unchanged, but raises if its router
+    is learned and you set a ``bias_rate``.
     """
     check_type("params", params, Mapping)
     check_type("config", config, MoEConfig)
     check_array("load", load, (config.num_experts,), INTEGERS)
     if not config.router.selection_bias:
+        config._check_no_bias_is_needed()
         return dict(params)
     bias = params.get(SELECTION_BIAS)
     check_array(f"params[{SELECTION_BIAS!r}]", bias, load.shape, _DTYPES[SELECTION_BIAS])
@@ -120,7 +122,8 @@ def update_bias(params: Params, load: Array, config: MoEConfig) -> dict[str, Arr
     carry, remainder = jnp.divmod(rest.sum(), config.num_experts)
     shortfall = whole.sum() + carry - jnp.asarray(load, int)
     sign = jnp.where(shortfall == 0, remainder > 0, jnp.sign(shortfall)).astype(jnp.float32)
-    return {**params, SELECTION_BIAS: params[SELECTION_BIAS] + config.balance.bias_rate * sign}
+    step = float(config.balance.bias_rate) * sign
+    return {**params, SELECTION_BIAS: params[SELECTION_BIAS] + step}
 
 
 def mlp_params(params: Params, owner: str) -> tuple[Array, Array, Array | None, Array | None]:

@@ -151,7 +151,7 @@ def log_scores(logits: Array, score: str) -> Array:
 def slot_weights(logits_TE: Array, ids_TK: Array, config: RouterConfig) -> Array:
     """Weigh each slot by its expert's score, without the selection bias. An empty slot gets 0."""
     empty_TK = ids_TK == logits_TE.shape[-1]
-    if config.normalize:
+    if config._normalizes(ids_TK.shape[-1]):
         # s / sum(s) is softmax(log s), and the second form cannot give 0 / 0.
         log_TK = log_scores(_values_at(logits_TE, ids_TK), config.score)
         left_out_TK = empty_TK & ~empty_TK.all(axis=-1, keepdims=True)

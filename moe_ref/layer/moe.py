@@ -150,6 +150,7 @@ class MoELayer(nn.Module):
 
         Call it once per optimiser step, with ``load`` summed over microbatches and ranks. A
         layer with no selection bias has nothing to update, so a loop over a mixed model works.
+        But if such a layer's router is learned and you set a ``bias_rate``, the call raises.
         A sharded layer sums over its mesh itself, so every rank must make the call; counts that
         are already summed give the same step.
         """
@@ -163,6 +164,8 @@ class MoELayer(nn.Module):
                 "update_bias needs layer.router.selection_bias, a tensor [E], since the config "
                 f"asks for one; got a {type(self.router).__name__} without it"
             )
+        else:
+            self.config._check_no_bias_is_needed()
 
     def extra_repr(self) -> str:
         config = self.config

@@ -127,7 +127,7 @@ def _activation(keys: Keys) -> str:
 
 def _mixtral(keys: Keys, hashed: bool) -> dict[str, Any]:
     # Granite takes the softmax after top-k, which is the same as normalising.
-    return {"activation": _activation(keys)}
+    return {"activation": _activation(keys), "router": RouterConfig(normalize=True)}
 
 
 def _qwen3(keys: Keys, hashed: bool) -> dict[str, Any]:
@@ -165,6 +165,7 @@ def _deepseek_v4(keys: Keys, hashed: bool) -> dict[str, Any]:
         raise ValueError("mlp_bias must be false, as a shared expert has no biases, got true")
     router = RouterConfig(
         score=_SCORES[score],
+        normalize=True,
         scale=keys.get("routed_scaling_factor", 1.5),
         selection_bias=not hashed,
         hash_vocab_size=read_count(keys, "vocab_size", 129280, minimum=1) if hashed else None,
@@ -181,7 +182,7 @@ def _gpt_oss(keys: Keys, hashed: bool) -> dict[str, Any]:
     return {
         "activation": Activation("swiglu", limit, alpha, up_offset=1.0),
         "linear_bias": True,
-        "router": RouterConfig(logit_bias=True),
+        "router": RouterConfig(normalize=True, logit_bias=True),
     }
 
 

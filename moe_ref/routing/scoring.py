@@ -35,7 +35,7 @@ def log_scores(logits: Tensor, score: str) -> Tensor:
 def slot_weights(logits_TE: Tensor, ids_TK: Tensor, config: RouterConfig) -> Tensor:
     """Weigh each slot by its expert's unbiased score. An empty slot weighs 0."""
     empty_TK = ids_TK == logits_TE.shape[-1]
-    if config.normalize:
+    if config._normalizes(ids_TK.shape[-1]):
         # s / sum(s) is softmax(log s), and the second form cannot give 0 / 0.
         log_TK = log_scores(_pick(logits_TE, ids_TK), config.score)
         left_out_TK = empty_TK & ~empty_TK.all(dim=-1, keepdim=True)

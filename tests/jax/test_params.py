@@ -13,8 +13,8 @@ import safetensors.torch
 import torch
 
 import moe_ref.jax as mj
-from moe_ref import MoEConfig, MoELayer, RouterConfig, presets
-from tests.jax.helpers import quick, twins
+from moe_ref import BalanceConfig, MoEConfig, MoELayer, RouterConfig, presets
+from tests.jax.helpers import normal, quick, twins
 
 BIASED = MoEConfig(
     *(32, 24, 4, 2),
@@ -62,9 +62,25 @@ def test_a_selection_bias_is_loaded_as_fp32():
     assert mj.from_state_dict(arrays, BIASED)["router.selection_bias"].dtype == jnp.float32
 
 
-def test_normalised_top_1_warns():
+def test_top_1_learns_by_default_and_warns_if_it_is_told_to_normalise():
+    stuck = MoEConfig(4, 4, 4, 1, router=RouterConfig(normalize=True))
     with pytest.warns(UserWarning, match="cannot learn"):
-        jax.eval_shape(lambda: mj.init(jax.random.key(0), MoEConfig(4, 4, 4, 1)))
+        jax.eval_shape(lambda: mj.init(jax.random.key(0), stuck))
+    config, x = MoEConfig(4, 4, 4, 1), normal(6, 4)
+    layer, params = twins(config)
+    grads = quick(jax.grad(lambda params: mj.moe(params, x, config).output.sum()))(params)
+    layer(torch.tensor(x)).output.sum().backward()
+    assert layer.router.weight.grad.norm() > 0.01
+    np.testing.assert_allclose(grads["router.weight"], layer.router.weight.grad, atol=1e-5)
+    weights = quick(lambda logits: mj.route(logits, 1).weights)(x)
+    np.testing.assert_allclose(weights[:, 0], torch.tensor(x).softmax(1).amax(1), atol=1e-6)
+
+
+def test_a_bias_rate_without_a_selection_bias_raises():
+    config = MoEConfig(4, 4, 4, 2, balance=BalanceConfig(bias_rate=0.01))
+    with pytest.raises(ValueError, match="selection_bias=True"):
+        mj.update_bias({}, np.arange(4), config)
+    assert mj.update_bias({}, np.arange(4), MoEConfig(4, 4, 4, 2)) == {}
 
 
 @pytest.mark.parametrize(

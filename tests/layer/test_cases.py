@@ -45,11 +45,11 @@ def test_accumulated_microbatches_give_the_gradients_of_one_batch(sizes, backend
     assert_close([p.grad for p in parameters], expected)
 
 
-def test_normalised_top_1_warns_that_the_router_cannot_learn(backend, device):
+def test_top_1_learns_by_default_and_warns_if_it_is_told_to_normalise(backend, device):
     with pytest.warns(UserWarning, match="router cannot learn"):
-        stuck = make_layer(backend, device, top_k=1)
+        stuck = make_layer(backend, device, top_k=1, router=RouterConfig(normalize=True))
     with warnings.catch_warnings(action="error"):
-        learning = make_layer(backend, device, top_k=1, router=RouterConfig(normalize=False))
+        learning = make_layer(backend, device, top_k=1)
     x = tokens_for(stuck, 8)
     assert not step(stuck, x)[1]["router.weight"].any()
     assert step(learning, x)[1]["router.weight"].norm() > 0.1

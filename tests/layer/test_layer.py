@@ -2,6 +2,7 @@ import copy
 import io
 import json
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -251,6 +252,23 @@ def test_update_bias_moves_towards_even_load(device):
     assert layer.router.selection_bias.tolist() == [-0.25, 0.25, 0, 0, 0.25, 0.25, 0, 0]
     with pytest.raises(ValueError, match=r"load must have shape \[8\], got \[2, 8\]"):
         layer.update_bias(torch.ones(2, E, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.001])  # the second is also the default's value
+def test_a_bias_rate_without_a_selection_bias_raises(rate):
+    balance, load = BalanceConfig(bias_rate=rate), torch.arange(E)
+    with pytest.raises(ValueError, match=rf"bias_rate={rate} needs .*selection_bias=True"):
+        make_layer(balance=balance).update_bias(load)
+    # These layers ask for no bias, so one loop can serve them and the layers that have one.
+    plain = MoEConfig(D, 4, E, 2)
+    for config in (
+        replace(plain, balance=replace(plain.balance, z_loss=0.1)),
+        replace(plain, balance=BalanceConfig(bias_rate=0)),
+        replace(plain, balance=balance, router=RouterConfig(hash_vocab_size=9)),
+        MoEConfig.from_dict(plain.to_dict()),
+        pickle.loads(pickle.dumps(plain)),
+    ):
+        MoELayer(config).update_bias(load)
 
 
 @pytest.mark.finding

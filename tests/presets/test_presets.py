@@ -86,3 +86,9 @@ def test_a_null_turns_off_what_an_absent_key_turns_on():
 def test_presets_and_plan_load_no_framework():
     code = "import sys, moe_ref.cli.planning; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "deepseek_v4"])
+def test_a_family_that_always_normalises_does_so_at_top_1(family):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_experts": 4, "num_experts_per_tok": 1}
+    assert presets.from_transformers({"model_type": family, **sizes}).router.normalize is True
