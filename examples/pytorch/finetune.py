@@ -7,29 +7,57 @@ no text, a tiny random model learns Python's manual, so that the script runs any
 GPUs, start it with torchrun.
 
 `--quantize nvfp4` fits a large model on one GPU. The experts are frozen in 4 bits, the LoRA rank
-is 4, and the loss is computed a few tokens at a time. For a quantised checkpoint, name its format.
+is 4, and the loss is computed a few tokens at a time. A checkpoint that is stored
+quantised stays in its format.
+
+The file must be plain text of at most 32 Mi characters. Records in JSON or JSONL, such as chats,
+are refused. `--resume` continues from the last whole checkpoint, with that run's settings.
 """
 
 # Quick check: --steps 4 --length 32
 
 import argparse
+import filecmp
+import hashlib
+import json
+import math
+import os
 import pydoc_data.topics
+import re
+import shutil
+import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 import transformers
 from accelerate import PartialState
+from filelock import FileLock, Timeout
 from peft import LoraConfig, get_peft_model
 from torch.utils.checkpoint import checkpoint
-from transformers.trainer_utils import get_last_checkpoint
 
 from moe_ref import BalanceConfig, hf
 
 PARTS = ("attention", "experts", "router")
 FORMATS = ("nvfp4", "mxfp4", "int4", "fp8_block", "fp8_row")
+MAX_CHARACTERS = 32 * 2**20  # tokenising takes about 140 bytes of memory for each
+# The options that define a run. Every checkpoint stores them, and --resume cannot change them.
+SETTINGS = (
+    "quantize",
+    "adapt",
+    "rank",
+    "batch",
+    "accumulate",
+    "length",
+    "lr",
+    "aux_loss",
+    "bias_rate",
+    "seed",
+)
+RUN = "finetune.py"  # the key under which trainer_state.json holds them
 
 
-def parse_arguments(argv=None):
+def parse_arguments(argv=None, defaults=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", help="a hub name or a folder")
     parser.add_argument("text", nargs="?", type=Path, help="the text file to train on")
@@ -54,10 +82,12 @@ def parse_arguments(argv=None):
     )
     parser.add_argument("--save-every", type=positive, default=100)
     parser.add_argument(
-        "--resume", action="store_true", help="continue from the last checkpoint in --out"
+        "--resume", action="store_true", help="continue the run in --out, with its settings"
     )
     parser.add_argument("--seed", type=int, default=0)
+    parser.set_defaults(**defaults or {})
     args = parser.parse_args(argv)
+    args.adapt = sorted(set(args.adapt))
     args.rank = args.rank or (4 if args.quantize else 16)
     if args.model and not args.text:
         parser.error("give a text file after the model")
@@ -75,12 +105,26 @@ def positive(text):
 def read_text(path, encoding):
     advice = "name its encoding with --encoding, such as cp1252, utf-16 or utf-16-le"
     try:
-        text = path.read_text(encoding)
+        with open(path, encoding=encoding) as file:  # this turns CR and CRLF into line feeds
+            text = file.read(MAX_CHARACTERS + 1)
     except (UnicodeError, LookupError) as error:
         raise ValueError(f"{path} is not {encoding.upper()} text ({error}); {advice}") from None
     if "\0" in text:  # UTF-16 can be valid UTF-8, but its spaces then come with a NUL
         raise ValueError(f"{path} is not {encoding.upper()} text (it holds NUL bytes); {advice}")
-    return text.removeprefix("\ufeff")  # a byte-order mark
+    too_long, text = len(text) > MAX_CHARACTERS, text.removeprefix("\ufeff")  # a byte-order mark
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or starts_with_a_record(text):
+        raise ValueError(
+            f"{path} holds JSON records, and the model would learn their raw syntax; "
+            "write the text to train on into a plain text file"
+        )
+    if too_long:
+        raise ValueError(f"{path} must have at most {MAX_CHARACTERS:,} characters; use a part")
+    return text
+
+
+def starts_with_a_record(text):
+    """Whether the text opens as a JSON object does, alone or in a list."""
+    return re.match(r'[\s\[]*\{\s*"[^"\n]*"\s*:', text) is not None
 
 
 def load_sequences(args):
@@ -103,10 +147,25 @@ def load_sequences(args):
 
 
 def load_model(args, dtype):
-    if args.quantize:
-        return hf.load_model(args.model, args.quantize, dtype=dtype, device=PartialState().device)
     if args.model:
-        return transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+        config = transformers.AutoConfig.from_pretrained(args.model)
+        if args.quantize or getattr(config, "quantization_config", None):
+            device = PartialState().device
+            return hf.load_model(args.model, args.quantize, dtype=dtype, device=device)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            args.model, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+        # transformers leaves such weights random or unscaled, and only logs it.
+        if scales := sorted(key for key in report["unexpected_keys"] if "_scale" in key):
+            raise ValueError(f"{args.model} is quantised ({scales[0]}); name its --quantize format")
+        if bad := sorted(
+            {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        ):
+            raise ValueError(
+                f"{len(bad)} weights of {args.model} are missing or of another shape, "
+                f"such as {bad[0]}"
+            )
+        return model
     sizes = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2}
     config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
@@ -163,14 +222,101 @@ def chunk_the_loss(model, tokens=256):
     model.loss_function = loss
 
 
+def claim(folder):
+    """Keep other runs out of `folder`. The operating system frees the lock of a killed run."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if int(os.environ.get("RANK", 0)):  # the first rank holds the lock for all
+        return nullcontext()
+    try:
+        return FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"another run is using {folder}; give another --out") from None
+
+
+def last_whole_checkpoint(out):
+    """The newest checkpoint that was written to its end, and its Trainer state, or two Nones."""
+    folders = [each for each in out.iterdir() if re.fullmatch(r"checkpoint-\d+", each.name)]
+    for folder in sorted(folders, key=lambda each: int(each.name.split("-")[1]), reverse=True):
+        # The first rank writes the state last. The others each write their random state.
+        try:
+            state = json.loads((folder / "trainer_state.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            continue
+        if all(map(zipfile.is_zipfile, folder.glob("rng_state*.pth"))):
+            return folder, state
+    return None, None
+
+
 def checkpoint_to_resume(args):
-    args.out.mkdir(parents=True, exist_ok=True)
-    last = get_last_checkpoint(args.out)
-    if args.resume and last is None:
-        raise ValueError(f"--resume needs a checkpoint in {args.out}, found none")
-    if not args.resume and (last or (args.out / "adapter_config.json").exists()):
-        raise ValueError(f"{args.out} holds an earlier run; pass --resume, or another --out")
-    return last
+    if not args.resume:
+        if any(args.out.glob("checkpoint-*")) or (args.out / "adapter_config.json").exists():
+            raise ValueError(f"{args.out} holds an earlier run; pass --resume, or another --out")
+        return None, {"global_step": 0, "max_steps": args.steps, "stateful_callbacks": {}}
+    last, state = last_whole_checkpoint(args.out)
+    if last is None:
+        raise ValueError(f"--resume needs a whole checkpoint in {args.out}, found none")
+    return last, state
+
+
+def check_same_run(saved, run):
+    for name, value in run.items():
+        if saved.get(name, value) == value:
+            continue
+        if name in SETTINGS:
+            raise ValueError(
+                f"--resume needs --{name.replace('_', '-')} {saved[name]}, got {value}"
+            )
+        raise ValueError(f"--resume needs the {name} that the run started with, got another")
+
+
+def fingerprint(tensors):
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def weight_samples(model):
+    """A few values of each weight. They identify a model even after its folder has moved."""
+    for _, weight in sorted(model.named_parameters()):
+        if hasattr(weight, "codes"):  # it is quantised
+            yield weight.codes.flatten()[-256:]
+        else:
+            yield weight.detach().flatten()[-256:].bfloat16()  # as on a GPU
+
+
+class SoundCheckpoints(transformers.TrainerCallback):
+    """Store the run's settings in each checkpoint, and never save a run that has diverged."""
+
+    def __init__(self, run):
+        self.run = run
+
+    def on_train_begin(self, args, state, control, **unused):
+        state.save_steps = args.save_steps  # or a resumed run would ignore a new --save-every
+
+    def on_step_end(self, args, state, control, **unused):
+        state.stateful_callbacks[RUN] = self.run
+        control.should_evaluate |= control.should_save  # Trainer evaluates before it saves
+
+    def on_log(self, args, state, control, logs, **unused):
+        if not all(math.isfinite(logs.get(name, 0)) for name in ("loss", "eval_loss")):
+            raise FloatingPointError(
+                f"the loss is not finite at step {state.global_step}, so that step was not saved; "
+                "start again with a lower --lr"
+            )
+
+
+def publish(last, out):
+    """Copy the adapter out of the last checkpoint. A kill leaves no half-written file in use."""
+    training_state = r"(optimizer|scheduler|scaler|rng_state|trainer_state).*"
+    # The config comes last, because PEFT takes any folder that has one for an adapter.
+    for source in sorted(last.iterdir(), key=lambda each: each.name == "adapter_config.json"):
+        target = out / source.name
+        if not source.is_file() or re.fullmatch(training_state, source.name):
+            continue
+        if not target.exists() or not filecmp.cmp(source, target, shallow=False):
+            shutil.copyfile(source, out / ".partial")
+            (out / ".partial").replace(target)
 
 
 def make_trainer(model, args, balance, train, held_out):
@@ -190,6 +336,7 @@ def make_trainer(model, args, balance, train, held_out):
         optim="adamw_torch_fused",  # it makes no temporary copies
         bf16=bf16,
         logging_steps=min(10, args.steps),
+        logging_nan_inf_filter=False,  # or a NaN would be logged as the last finite loss
         save_steps=args.save_every,
         save_total_limit=2,
         prediction_loss_only=True,
@@ -206,24 +353,45 @@ def make_trainer(model, args, balance, train, held_out):
     )
 
 
-def main():
-    args = parse_arguments()
+def fine_tune(args):
+    last, state = checkpoint_to_resume(args)
+    saved = state["stateful_callbacks"].get(RUN, {})
+    defaults = {name: saved[name] for name in SETTINGS if name in saved}
+    args = parse_arguments(defaults=defaults | {"steps": state["max_steps"]})
+    if args.steps < (taken := state["global_step"]):
+        raise ValueError(f"--steps must be at least the {taken} already taken, got {args.steps}")
+
+    # The quick checks come first, because loading the weights may take minutes.
+    check_same_run(saved, run := {name: getattr(args, name) for name in SETTINGS})
+    balance = BalanceConfig(aux_loss=args.aux_loss, bias_rate=args.bias_rate)
+    train, held_out = load_sequences(args)
+    run["text"] = fingerprint(sample["input_ids"] for sample in train + held_out)
+    check_same_run(saved, run)
     transformers.set_seed(args.seed)
     bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
-    try:  # the quick checks come first, because loading the weights may take minutes
-        balance = BalanceConfig(aux_loss=args.aux_loss, bias_rate=args.bias_rate)
-        train, held_out = load_sequences(args)
-        last = checkpoint_to_resume(args)
-        model = hf.use_backend(load_model(args, torch.bfloat16 if bf16 else torch.float32))
-    except (OSError, ValueError) as error:
+    model = hf.use_backend(load_model(args, torch.bfloat16 if bf16 else torch.float32))
+    run["model"] = fingerprint(weight_samples(model))
+    check_same_run(saved, run)
+
+    result = f"the run has already taken its {taken} steps"
+    if taken < args.steps:
+        trainer = make_trainer(model, args, balance, train, held_out)
+        before = trainer.evaluate()["eval_loss"]
+        trainer.add_callback(SoundCheckpoints(run))
+        trainer.train(resume_from_checkpoint=last and str(last))  # its last step saves a checkpoint
+        result = f"held-out loss {before:.4f} -> {trainer.evaluate()['eval_loss']:.4f}"
+    if not int(os.environ.get("RANK", 0)):
+        publish(args.out / f"checkpoint-{args.steps}", args.out)
+        print(f"{result}; the adapter is in {args.out}")
+
+
+def main():
+    args = parse_arguments()
+    try:
+        with claim(args.out):
+            fine_tune(args)
+    except (OSError, ValueError, FloatingPointError) as error:
         raise SystemExit(f"finetune.py: {error}") from None
-    trainer = make_trainer(model, args, balance, train, held_out)
-    before = trainer.evaluate()["eval_loss"]
-    trainer.train(resume_from_checkpoint=last)
-    trainer.save_model()
-    after = trainer.evaluate()["eval_loss"]
-    if trainer.is_world_process_zero():
-        print(f"held-out loss {before:.4f} -> {after:.4f}; the adapter is in {args.out}")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
 from rich.progress import Progress
 from torch.distributed.device_mesh import init_device_mesh
@@ -157,15 +158,24 @@ def reading(path):
         raise ValueError(f"{path} does not hold the whole run: {error!r}") from error
 
 
-def check_writable(folder):
-    """Fail now rather than at the first save, which may be hours away."""
+@contextmanager
+def claimed(folder):
+    """Keep other runs out of `folder`. The operating system frees the lock of a killed run."""
+    if int(os.environ.get("RANK", 0)):  # only the first rank writes
+        yield
+        return
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        tempfile.TemporaryFile(dir=folder).close()  # the first save may be hours away
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"another run is using {folder}; give another --out") from None
     except OSError as error:
         raise ValueError(
             f"--out must be a folder that can be written, got {folder}: {error.strerror}"
         ) from error
+    with lock:
+        yield
 
 
 def plot(history, path):
@@ -222,7 +232,6 @@ def train(args, saved, device, mesh):
     size = sum(parameter.numel() for parameter in model.parameters())
     say(f"{size:,} parameters, {len(text):,} bytes of text, on {device}")
 
-    check_writable(args.out)
     with Progress(disable=not leader, transient=True) as progress:
         bar = progress.add_task("training", total=args.steps, completed=len(history["loss"]))
         for step in range(len(history["loss"]), args.steps):
@@ -256,8 +265,7 @@ def at_least(least, kind):
     return number
 
 
-def parse_arguments(argv):
-    """Return the arguments, and the checkpoint to resume from if there is one."""
+def make_parser():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -291,7 +299,11 @@ def parse_arguments(argv):
     for name, (default, least, words) in SETTINGS.items():
         flag, kind = "--" + name.replace("_", "-"), at_least(least, type(default))
         add(flag, type=kind, default=default, help=f"{words} (default: {default})")
+    return parser
 
+
+def read_arguments(parser, argv):
+    """Return the arguments, and the checkpoint to resume from if there is one."""
     args, saved = parser.parse_args(argv), None
     path = args.out / "checkpoint.safetensors"
     if args.resume:
@@ -336,13 +348,15 @@ def choose_device(kind):
 
 
 def main(argv=None):
+    parser = make_parser()
     try:
-        args, saved = parse_arguments(argv)
-        device, mesh = choose_device(args.device), None
-        if args.expert_parallel:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-            mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-        train(args, saved, device, mesh)
+        with claimed(parser.parse_args(argv).out):  # before looking at what the folder holds
+            args, saved = read_arguments(parser, argv)
+            device, mesh = choose_device(args.device), None
+            if args.expert_parallel:
+                dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+                mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+            train(args, saved, device, mesh)
     except (OSError, ValueError) as error:
         raise SystemExit(f"error: {error}") from error
     except KeyboardInterrupt:

@@ -155,6 +155,22 @@ def test_a_read_only_folder_is_refused_before_the_first_step(main, monkeypatch):
         main([*FLAGS, "--out=out"])
 
 
+@pytest.mark.parametrize("second", [[], ["--resume"]])
+def test_a_second_run_is_refused_while_the_first_is_using_the_folder(main, monkeypatch, second):
+    train_step, refusals = main.__globals__["train_step"], []
+
+    def start_another_then_step(*args):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+            patch.setitem(main.__globals__, "train_step", train_step)
+            main([*FLAGS, "--out=out", *second])
+        refusals.append(str(stop.value))
+        return train_step(*args)
+
+    monkeypatch.setitem(main.__globals__, "train_step", start_another_then_step)
+    main([*FLAGS, "--out=out", "--steps=2", "--save-every=1"])  # before a save, and after one
+    assert refusals == ["error: another run is using out; give another --out"] * 2
+
+
 @pytest.mark.gpu
 def test_it_learns_in_bf16_on_a_gpu(main, monkeypatch):
     dtypes, forward = set(), torch.nn.Linear.forward
@@ -183,7 +199,7 @@ def test_a_checkpoint_is_never_replaced_by_a_different_or_broken_run(main):
 
     with pytest.raises(SystemExit, match="diverged"):
         main([*FLAGS, "--out=diverged", "--learning-rate=1e30", "--steps=3"])
-    assert not list(Path("diverged").iterdir())
+    assert not list(Path("diverged").glob("[!.]*"))
 
 
 @pytest.mark.parametrize(
