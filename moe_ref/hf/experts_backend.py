@@ -17,6 +17,7 @@ from moe_ref._checks import check_choice, check_type
 from moe_ref._compat import (
     activation_parts,
     experts_implementation,
+    is_parallelised,
     post_expert_norm,
     replace_lora_activation,
     select_experts_implementation,
@@ -59,6 +60,9 @@ def use_backend(model: Model, backend: str = "auto") -> Model:
         )
     for experts in found:
         _check_experts(experts, backend)
+    for module in model.modules():
+        if "parameter_name" in vars(module) and hasattr(module, "lora_A"):  # PEFT's ParamWrapper
+            _check_not_expert_parallel(module)
     for experts in found:
         select_experts_implementation(experts, _registered_name(backend))
     _patch_peft_lora()
@@ -168,6 +172,8 @@ def _patch_peft_lora() -> None:
         @functools.wraps(original)
         def activate(wrapper: Any, active: list[str]) -> AbstractContextManager[None]:
             adapters = [name for name in active if name in wrapper.lora_A]
+            if adapters and _is_on_our_backend(wrapper.get_base_layer()):
+                _check_not_expert_parallel(wrapper)
             if len(adapters) == 1 and _can_stay_low_rank(wrapper):
                 return _with_lora_factors(wrapper, adapters[0])
             return original(wrapper, active)
@@ -177,11 +183,26 @@ def _patch_peft_lora() -> None:
     replace_lora_activation(lora_layers, replacement)
 
 
-def _can_stay_low_rank(wrapper: Any) -> bool:
+def _check_not_expert_parallel(wrapper: Any) -> None:
+    """PEFT would add an adapter for all the experts to the weights of one rank's experts."""
     experts = wrapper.get_base_layer()
+    if is_interface_experts(experts) and is_parallelised(experts):
+        raise ValueError(
+            "PEFT's target_parameters cannot adapt experts that transformers has split over ranks, "
+            f"got an adapter on {wrapper.parameter_name}; use DDP or FSDP in place of expert "
+            "parallelism, or adapt only attention"
+        )
+
+
+def _is_on_our_backend(module: nn.Module) -> bool:
+    return is_interface_experts(module) and str(experts_implementation(module)).startswith(
+        "moe_ref"
+    )
+
+
+def _can_stay_low_rank(wrapper: Any) -> bool:
     return (
-        is_interface_experts(experts)
-        and str(experts_implementation(experts)).startswith("moe_ref")
+        _is_on_our_backend(wrapper.get_base_layer())
         and wrapper.parameter_name in ("gate_up_proj", "up_proj", "down_proj")
         and (weight := wrapper.get_param()).dtype in FLOATS
         and not is_sharded(weight)

@@ -166,3 +166,20 @@ def check_input(x: Tensor, weight: Any) -> None:
 def experts_inside(module: nn.Module) -> Experts | None:
     """The experts themselves, under whatever wraps them."""
     return next((each for each in module.modules() if isinstance(each, Experts)), None)
+
+
+def shardable_experts(module: nn.Module) -> Experts:
+    """Return the built-in experts in ``module``, and raise if it has any other parameters.
+
+    The first axis of another parameter, such as an adapter's, might not index the experts.
+    """
+    experts = experts_inside(module)
+    own = set() if experts is None else set(experts.parameters(recurse=False))
+    others = [name for name, weight in module.named_parameters() if weight not in own]
+    if experts is None or others:
+        raise ValueError(
+            "sharding needs layer.experts to be the layer's own, with no adapter or "
+            f"parametrisation, got {type(module).__name__} with the parameters {others}. To train "
+            "adapters on the experts over several ranks, use DDP or FSDP in place of shard_experts"
+        )
+    return experts

@@ -14,7 +14,7 @@ from moe_ref._tensors import FLOATS, INTEGERS, check_tensor, keep_eager, values_
 from moe_ref.backends.table import BACKENDS
 from moe_ref.config import Exact, MoEConfig
 from moe_ref.layer.exact import ExactExperts, ExactRouter, ExactSharedExpert, check_exact
-from moe_ref.layer.experts import Experts, SharedExpert, experts_inside
+from moe_ref.layer.experts import Experts, SharedExpert, experts_inside, shardable_experts
 from moe_ref.layer.router import Router
 from moe_ref.layer.tokens import Tokens, check_and_limit
 from moe_ref.layer.transport import Local, Transport
@@ -166,6 +166,12 @@ class MoELayer(nn.Module):
             )
         else:
             self.config._check_no_bias_is_needed()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # PEFT adds an adapter by replacing the experts, which may happen after sharding.
+        if name == "experts" and not isinstance(vars(self).get("_transport"), Local | None):
+            shardable_experts(value)
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         config = self.config

@@ -1,6 +1,7 @@
 """Gradient averaging, clipping and optimiser groups for a model whose experts are sharded."""
 
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -16,11 +17,15 @@ from moe_ref._tensors import at_least_fp32
 from moe_ref.layer import MoELayer
 from moe_ref.layer.experts import local_part
 from moe_ref.parallel.collectives import check_mesh
+from moe_ref.parallel.replicas import check_equal_parameters
 from moe_ref.parallel.shard import ExpertParallel
 
 # Gradients are averaged this many values at a time. That takes few collectives, and it keeps
 # their fp32 copy small.
 BUCKET_ELEMENTS = 2**24
+
+# The models whose ranks are known to have started from the same weights.
+_STARTED_EQUAL: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 @torch.no_grad()
@@ -29,11 +34,15 @@ def reduce_gradients(module: nn.Module, mesh: DeviceMesh) -> None:
 
     Call it on every rank, once a step, after the last backward. ``mesh`` spans every rank that
     has a batch of its own, even an empty one. What FSDP has already averaged is left alone.
+    The first call raises if the ranks hold different copies of a parameter.
     """
     check_type("module", module, nn.Module)
     check_mesh(mesh)
     weights = _with_gradients(module, mesh)
     group_sizes = _expert_group_sizes(module, mesh)
+    if module not in _STARTED_EQUAL:
+        check_equal_parameters(module, mesh)
+        _STARTED_EQUAL.add(module)
     for group in mesh.get_all_groups():
         copies = [weight.grad for weight in weights if _needs_averaging(weight, group)]
         _average([local_part(grad) for grad in copies], group)

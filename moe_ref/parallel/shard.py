@@ -1,7 +1,5 @@
 """Spreading the experts of a model's layers over ranks."""
 
-import warnings
-import zlib
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,9 +13,10 @@ from moe_ref._checks import check_type
 from moe_ref._tensors import compute_dtype
 from moe_ref.layer import MoELayer
 from moe_ref.layer.exact import ExactExperts
-from moe_ref.layer.experts import Experts, experts_inside
+from moe_ref.layer.experts import experts_inside, shardable_experts
 from moe_ref.parallel.collectives import check_same, expert_mesh, gather_objects
 from moe_ref.parallel.exchange import Dispatch, check_transport, combine, dispatch, find_places
+from moe_ref.parallel.replicas import copy_from_first_rank, local_tensors
 from moe_ref.routing import Routing
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -29,7 +28,8 @@ def shard_experts(
     """Spread the experts of every :class:`~moe_ref.MoELayer` in ``module`` over ranks, in place.
 
     Expert weights become ``Shard(0)`` DTensors, and the layers are called as before, each rank
-    with its own tokens. Every rank must start from the same weights, or from meta weights.
+    with its own tokens. As under DDP, every rank first takes the first rank's parameters and
+    buffers, except for those that are sharded already or are on the meta device on any rank.
     Call this before ``fully_shard`` and before making the optimiser.
 
     Args:
@@ -55,22 +55,16 @@ def shard_experts(
         settings |= {
             f"{key} of {name or 'the layer'}": value for key, value in _layer_settings(layer)
         }
-    gathered = gather_objects((settings, _router_checksums(layers)), mesh.get_all_groups())
-    check_same({rank: theirs for rank, (theirs, _) in gathered.items()})
+    check_same(gather_objects(settings, mesh.get_all_groups()))
     if not layers:
         raise ValueError(f"module must hold at least one MoELayer, got {type(module).__name__}")
     for layer in layers.values():
         _check_layer(layer, ep_mesh.size(), transport, capacity)
-    if len({sample for _, sample in gathered.values()} - {"[]"}) > 1:
-        warnings.warn(
-            "the ranks hold different router weights or hash tables; seed them alike before "
-            "building the model, or load a checkpoint after sharding",
-            stacklevel=2,
-        )
+    copy_from_first_rank(local_tensors(module), mesh)
 
     shards: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
     for layer in layers.values():
-        experts = _shardable_experts(layer)
+        experts = shardable_experts(layer.experts)
         for name, weight in list(experts.named_parameters()):
             if weight not in shards:
                 shards[weight] = _local_shard(weight, ep_mesh)
@@ -160,37 +154,10 @@ def _layer_settings(layer: MoELayer) -> list[tuple[str, Any]]:
     return list((asdict(layer.config) | facts).items())
 
 
-def _router_checksums(layers: dict[str, MoELayer]) -> str:
-    """Checksums of the start of each router's weights, and of the whole of a hash table."""
-    sums = []
-    for layer in layers.values():
-        for tensor in (*layer.router.parameters(), *layer.router.buffers()):
-            if not tensor.is_meta and not isinstance(tensor, DTensor):
-                sample = tensor.flatten()[:8].double() if tensor.is_floating_point() else tensor
-                sums.append(zlib.crc32(sample.detach().cpu().numpy().tobytes()))
-    return repr(sums)
-
-
-def _shardable_experts(layer: MoELayer) -> Experts:
-    """Return the layer's built-in experts, and raise if they were replaced or wrapped.
-
-    The first axis of any other parameter, such as an adapter's, might not index the experts.
-    """
-    experts = experts_inside(layer.experts)
-    own = set() if experts is None else set(experts.parameters(recurse=False))
-    others = [name for name, weight in layer.experts.named_parameters() if weight not in own]
-    if experts is None or others:
-        raise ValueError(
-            "sharding needs layer.experts to be the layer's own, with no adapter or "
-            f"parametrisation, got {type(layer.experts).__name__} with the parameters {others}"
-        )
-    return experts
-
-
 def _check_layer(layer: MoELayer, num_ranks: int, transport: str, capacity: int | None) -> None:
     config, exact = layer.config, layer.exact
     check_transport(config.num_experts, num_ranks, transport, capacity)
-    if any(isinstance(weight, DTensor) for weight in _shardable_experts(layer).parameters()):
+    if any(isinstance(weight, DTensor) for weight in shardable_experts(layer.experts).parameters()):
         raise ValueError(
             "module must have unsharded experts: call shard_experts once, and before "
             "fully_shard; got experts that are DTensors already"

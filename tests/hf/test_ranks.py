@@ -123,7 +123,21 @@ def expert_parallel_controls(folder):
         assert_near(model(IDS).logits, single(IDS).logits)
 
 
+def adapters_on_sharded_experts(folder):
+    mesh = init_device_mesh("cpu", (2,))
+    sizes = {"ep_size": 2, "tp_plan": {}} if IS_RECENT else {"enable_expert_parallel": True}
+    for attempt in (
+        lambda: lora(shard_experts(hf.convert(tiny(FAMILY)), mesh)),
+        lambda: shard_experts(lora(hf.convert(tiny(FAMILY))), mesh),
+        lambda: hf.use_backend(lora(load(folder / "start", tp_size=2, **sizes))),
+        lambda: lora(hf.use_backend(load(folder / "start", tp_size=2, **sizes)))(IDS),
+    ):
+        with pytest.raises(ValueError, match="use DDP or FSDP in place of"):
+            attempt()
+
+
 JOBS = {
+    "sharded adapters": adapters_on_sharded_experts,
     "ddp": adapters_under_ddp,
     "own loop": adapters_under_fsdp,
     "converted": converted,
@@ -194,6 +208,10 @@ def test_a_sharded_converted_model_saves_what_stock_loads(how, folder_after):
 
 def test_under_expert_parallelism_ids_are_true_or_refused_and_convert_refuses(folder_after):
     folder_after("controls")  # the ranks assert it
+
+
+def test_adapters_on_expert_parallel_weights_are_refused_in_any_order(folder_after):
+    folder_after("sharded adapters")  # the ranks assert it
 
 
 @pytest.mark.gpu

@@ -2,17 +2,19 @@
 
 import copy
 import functools
-import warnings
 from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 from moe_ref import BalanceConfig, Exact, MoEConfig, MoELayer, RouterConfig, checkpoint
 from moe_ref.parallel import reduce_gradients, run_ranks, shard_experts
+from moe_ref.weights import quantize
+from moe_ref.weights.parameter import frozen
 from tests.layer.test_parts import ReluRouter, with_router
 from tests.parallel.scenarios import (
     FAMILIES,
@@ -202,6 +204,7 @@ def refusals(rank, mesh):
         "no adapter or parametrisation, got Sequential with the parameters ['1.weight']": error_of(
             shard_experts, adapted, mesh
         ),
+        "use DDP or FSDP in place of": error_of(setattr, twice, "experts", adapted.experts),
         "mesh must be of type DeviceMesh": error_of(shard_experts, twice, None),
     }
 
@@ -220,19 +223,38 @@ def with_replaced_parts(rank, mesh):
     return [list(gradients(each).values()) for each in (sharded, plain)]
 
 
+def seeded_model(seed, quantised=False):
+    torch.manual_seed(seed)
+    layer = MoELayer(MoEConfig(32, 32, 4, 2, router=RouterConfig(hash_vocab_size=5)))
+    layer.router.hash_table = torch.rand(5, 4).argsort()[:, :2]
+    if quantised:
+        layer.experts.down_proj = frozen(quantize(layer.experts.down_proj, "nvfp4"), torch.float32)
+    return nn.Sequential(nn.Linear(2, 32), layer)
+
+
+def with_different_seeds(rank, mesh):
+    grid, states = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "ep")), {}
+    for kind, ranks in (("line", mesh), ("grid", grid), ("quantised", mesh)):
+        model = shard_experts(seeded_model(rank, kind == "quantised"), ranks)
+        states[kind] = {name: whole(tensor) for name, tensor in model.state_dict().items()}
+    late = shard_experts(MoELayer(BALANCED, device="meta"), mesh).to_empty(device="cpu")
+    late.router.reset_parameters()
+    shard_experts((partly := seeded_model(rank))[1], mesh)
+    uneven = nn.Sequential(nn.Linear(2, 2 + rank), make_layer(BALANCED))
+    return {
+        "states": states,
+        "meta": error_of(reduce_gradients, late, mesh),
+        "only the layer": error_of(reduce_gradients, partly, mesh),
+        "shapes": error_of(shard_experts, uneven, mesh),
+    }
+
+
 def details(rank, world_size):
     mesh = line(world_size)
     first, second = make_layer(BALANCED), make_layer(BALANCED)
     second.experts.down_proj = first.experts.down_proj.requires_grad_(False)
     shard_experts(nn.ModuleList([first, second]), mesh)
     weight, x = first.experts.down_proj, make_batch(BALANCED, 5, rank)["x"].detach()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.manual_seed(rank)
-        shard_experts(MoELayer(BALANCED), mesh)
-        hashed = make_layer(FAMILIES["deepseek-v4-hash"])
-        hashed.router.hash_table[-1] = hashed.router.hash_table[-1].roll(int(rank == 2))
-        shard_experts(hashed, mesh)
     return {
         "replaced parts": with_replaced_parts(rank, mesh),
         "overflow": {
@@ -246,7 +268,7 @@ def details(rank, world_size):
         "copy": same_bits(copy.deepcopy(first)(x).output, first(x).output),
         "compiled": same_bits(torch.compile(first, backend="eager")(x).output, first(x).output),
         "repr": repr(first),
-        "warnings": [str(each.message) for each in caught],
+        "seeds": with_different_seeds(rank, mesh),
     }
 
 
@@ -292,7 +314,15 @@ def test_set_up_raises_on_every_rank_and_changes_nothing(four):
     for results in four:
         for expected, error in results["refusals"].items():
             assert expected in error
-        assert ["different router weights" in each for each in results["warnings"]] == [True] * 2
+
+
+def test_ranks_with_different_seeds_take_the_first_ranks_model_or_raise(four):
+    for results in four:
+        for kind, state in results["seeds"]["states"].items():
+            assert_near(state, dict(seeded_model(0, kind == "quantised").state_dict()), 0)
+        assert "router.weight must have the same values on every rank" in results["seeds"]["meta"]
+        assert "0.weight must have the same values" in results["seeds"]["only the layer"]
+        assert "shape and dtype of 0.bias must be the same" in results["seeds"]["shapes"]
 
 
 def test_a_sharded_layer_is_still_a_module(four):
