@@ -15,7 +15,7 @@ from moe_ref.cli.common import choose_ranks, printable
 from moe_ref.config import Activation
 from moe_ref.presets import MODEL_CONFIGS
 from moe_ref.presets.families import read_count, text_model_keys
-from moe_ref.presets.outline import Outline, outline
+from moe_ref.presets.outline import Outline, outline, own_outline
 from moe_ref.presets.quantization import (
     BYTES_PER_WEIGHT,
     QuantizationConfig,
@@ -33,16 +33,24 @@ _RESERVE = 2**30  # for CUDA's context and the allocator's fragmentation
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    if args.model in MODEL_CONFIGS and not Path(args.model).exists():
-        values, settings = MODEL_CONFIGS[args.model], {}
+    name = args.model.lower().replace(" ", "-")
+    if name in MODEL_CONFIGS and not Path(args.model).exists():
+        values, settings = MODEL_CONFIGS[name], {}
     else:
         path = find_model(args.model)
         path = path / "config.json" if path.is_dir() else path
         values = read_json(path)
         settings = read_quantization(values, path.parent)
-    model = outline(values)
+    is_own = "format_version" in values and "model_type" not in values
+    with_lora = args.lora or args.card
+    if is_own and with_lora:
+        raise ValueError(
+            "--lora and --card estimate the fine-tuning of a transformers model, got a config of "
+            "moe_ref's own; use --training for the memory of its MoE layers"
+        )
+    model = own_outline(values) if is_own else outline(values)
     config, layers = model.config, model.moe_layers
-    ranks = choose_ranks(args.ep, {config.num_experts})
+    ranks = choose_ranks(args.ep or (1 if with_lora else None), {config.num_experts})
     batches = sorted({1, 16, 256, ranks * args.tokens})
     step = {"ranks": ranks, "tokens": args.tokens, "training": args.training}
     step["bytes_per_value"] = _BYTES[args.dtype]
@@ -74,7 +82,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if plan["latent_size"]:
         _add_full_width_parts(plan, model)
     _count_quantized_experts(plan, model, settings, args)
-    if args.lora or args.card:
+    if with_lora:
         rank, each = args.lora or _DEFAULT_LORA_RANK, plan["bytes_per_expert_weight"]
         tokens = {"tokens": args.tokens, "length": min(args.length or args.tokens, args.tokens)}
         plan["lora"] = _lora_memory(
@@ -220,22 +228,31 @@ def show(plan: dict[str, Any], console: Console) -> None:
     )
     if plan["latent_size"]:
         console.print(f"The routed experts work in a latent space of width {plan['latent_size']}.")
-    mode = "training" if plan["training"] else "inference"
-    console.print(
-        f"EP={plan['ep']}, {plan['tokens_per_rank']} tokens per rank, {plan['dtype']}, {mode}"
-    )
-    sections = {
-        "parameters": {key: _short(n) for key, n in plan["parameters"].items()},
-        "compute": {"per token": _short(plan["flops_per_token"], "FLOP")},
-        "memory, each rank": _bytes(plan["memory_bytes_per_rank"]),
-        "sent, each rank and step": _bytes(plan["wire_bytes_per_rank"]),
-        "ranks reached": {"by a token": f"{plan['ranks_per_token']:.2f}"},
-        "experts read in a layer": {
-            f"decoding {n}": f"{count:.1f}" for n, count in plan["experts_touched"].items()
-        },
-    }
-    if lora := plan.get("lora"):
-        sections[f"LoRA of rank {lora['rank']}, one GPU"] = _bytes(lora["bytes"])
+    # GPUs are sold by the GiB, so an output that judges one uses binary units throughout.
+    lora = plan.get("lora")
+    in_units = _gib if lora else _bytes
+    only_lora = lora and plan["ep"] == 1 and not plan["training"]
+    sections = {"parameters": {key: _short(n) for key, n in plan["parameters"].items()}}
+    if only_lora:
+        console.print(
+            f"One GPU, {plan['tokens_per_rank']} tokens per step, {plan['dtype']}, LoRA fine-tuning"
+        )
+    else:
+        mode = "training" if plan["training"] else "inference"
+        console.print(
+            f"EP={plan['ep']}, {plan['tokens_per_rank']} tokens per rank, {plan['dtype']}, {mode}"
+        )
+        sections |= {
+            "compute": {"per token": _short(plan["flops_per_token"], "FLOP")},
+            "memory, each rank": in_units(plan["memory_bytes_per_rank"]),
+            "sent, each rank and step": in_units(plan["wire_bytes_per_rank"]),
+            "ranks reached": {"by a token": f"{plan['ranks_per_token']:.2f}"},
+            "experts read in a layer": {
+                f"decoding {n}": f"{count:.1f}" for n, count in plan["experts_touched"].items()
+            },
+        }
+    if lora:
+        sections[f"LoRA of rank {lora['rank']}, one GPU"] = _gib(lora["bytes"])
     table = Table("", "", "", show_header=False)
     table.columns[2].justify = "right"
     for title, rows in sections.items():
@@ -243,7 +260,9 @@ def show(plan: dict[str, Any], console: Console) -> None:
             table.add_row("" if number else title, *row)
         table.add_section()
     console.print(table)
-    console.print("These figures cover the MoE layers only, and assume even routing.")
+    figures = "The figures above LoRA's" if lora else "These figures"
+    even = "" if only_lora else ", and assume even routing"
+    console.print(f"{figures} cover the MoE layers only{even}.")
     if plan["expert_format"] and not plan["training"]:
         each = plan["bytes_per_expert_weight"]
         console.print(
@@ -264,7 +283,7 @@ def show(plan: dict[str, Any], console: Console) -> None:
 
 
 def _show_verdict(lora: dict[str, Any], console: Console) -> None:
-    needed = f"LoRA on the whole model needs about {lora['bytes']['total'] / 2**30:.1f} GiB"
+    needed = f"LoRA on the whole model needs about {lora['bytes']['total'] / 2**30:.2f} GiB"
     if lora["card_gib"] is not None:
         needed += (
             f", so it {'fits' if lora['fits'] else 'does not fit'} in {lora['card_gib']:g} GiB"
@@ -273,8 +292,15 @@ def _show_verdict(lora: dict[str, Any], console: Console) -> None:
 
 
 def _bytes(parts: dict[str, int]) -> dict[str, str]:
-    shown = {key: n for key, n in parts.items() if key == "total" or (n and key != "busiest")}
-    return {key: _short(n, "B") for key, n in shown.items()}
+    return {key: _short(n, "B") for key, n in _shown(parts).items()}
+
+
+def _gib(parts: dict[str, int]) -> dict[str, str]:
+    return {key: f"{n / 2**30:.2f} GiB" for key, n in _shown(parts).items()}
+
+
+def _shown(parts: dict[str, int]) -> dict[str, int]:
+    return {key: n for key, n in parts.items() if key == "total" or (n and key != "busiest")}
 
 
 def _short(value: float, unit: str = "") -> str:

@@ -135,10 +135,26 @@ def outline(values: Mapping[str, Any]) -> Outline:
     return Outline(model_type, config, hidden, latent, sparse, layers, known, sorted(unread))
 
 
+def own_outline(values: Mapping[str, Any]) -> Outline:
+    """Read the outline from ``ModelConfig.to_dict()``, or from one layer's ``MoEConfig``."""
+    is_model = "moe" in values
+    config = MoEConfig.from_dict(values["moe"] if is_model else values)
+    layers = read_count(values, "num_layers", minimum=1) if is_model else 1
+    sizes = {**vars(config), "num_layers": layers, "num_groups": config.router.num_groups}
+    _check_at_most(sizes, _LIMITS | {"num_groups": _GROUP_LIMITS["n_group"]})
+    if (sparse := layers - read_count(values, "num_dense_layers")) < 1:
+        raise ValueError(f"the config must have an MoE layer, got {layers} dense layers")
+    return Outline("moe_ref", config, config.hidden_size, None, sparse, layers, True, [])
+
+
 def check_limits(keys: Keys) -> None:
     """Refuse absurd sizes before anything is allocated or computed from them."""
     limits = {key: _LIMITS[size] for size, names in SPELLINGS.items() for key in names}
-    for key, limit in (limits | _GROUP_LIMITS).items():
+    _check_at_most(keys, limits | _GROUP_LIMITS)
+
+
+def _check_at_most(keys: Keys, limits: Mapping[str, int]) -> None:
+    for key, limit in limits.items():
         values = keys[key] if isinstance(keys.get(key), list) else [keys.get(key)]
         for value in values:
             if isinstance(value, int | float) and value > limit:

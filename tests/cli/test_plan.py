@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import types
@@ -273,9 +274,42 @@ def test_whether_a_lora_run_fits(plan, tmp_path, capsys):
     ],
 )
 def test_a_presets_name_stands_for_the_whole_model(name, billions, capsys):
-    assert main(["plan", name, "--json", "--lora", "1", "--tokens", "3"]) == 0
+    assert main(["plan", name, "--json", "--lora", "1", "--tokens", "3", "--ep", "8"]) == 0
     result, config = json.loads(capsys.readouterr().out), presets.BY_NAME[name]
     weights = sum(result["lora"]["bytes"][part] for part in ("experts", "other_weights"))
     assert round(weights / 2e9, 1) == billions  # as their makers give them
     assert result["ranks_per_token"] == cost.ranks_per_token(config, 8)
     assert result["experts_touched"]["24"] == cost.experts_touched(config, 8 * 3)
+
+
+def test_a_verdict_on_one_gpu_is_about_one_gpu_in_one_unit(capsys):
+    assert main(["plan", "qwen3-30b-a3b", "--quantize", "nvfp4", "--card", "24"]) == 0
+    out = capsys.readouterr().out
+    assert "One GPU" in out and "EP=" not in out and "inference" not in out
+    total = re.findall(r"total\W+([\d.]+ GiB)", out)[-1]
+    assert f"needs about {total}" in out and not re.search(r"\d [kMGT]?B\b", out)
+    assert main(["plan", "qwen3-30b-a3b", "--card", "24", "--ep", "8"]) == 0
+    out = capsys.readouterr().out
+    assert "EP=8" in out and not re.search(r"\d [kMGT]?B\b", out)
+
+
+@pytest.mark.parametrize("name", ["Mixtral 8x7B", "Qwen3-30B-A3B", "gpt-oss-120b", "DeepSeek-V3"])
+def test_a_model_goes_by_the_name_that_the_guide_prints(name, capsys, monkeypatch):
+    monkeypatch.setattr(_io, "download", lambda *_: pytest.fail("it went to the hub"))
+    assert main(["plan", name, "--json"]) == 0
+    config = presets.BY_NAME[name.lower().replace(" ", "-")]
+    assert json.loads(capsys.readouterr().out)["num_experts"] == config.num_experts
+
+
+def test_the_packages_own_configs(plan):
+    from moe_ref import MoEConfig
+    from moe_ref.model import ModelConfig, Transformer
+
+    moe = MoEConfig(16, 8, 4, 2, "relu2", linear_bias=True, shared_expert_size=6)
+    config = ModelConfig(vocab_size=9, num_layers=3, num_heads=2, moe=moe, num_dense_layers=1)
+    sizes = [sum(p.numel() for p in each.parameters()) for each in Transformer(config).moe_layers()]
+    assert plan(config.to_dict())["parameters"]["total"] == sum(sizes)
+    assert plan(moe.to_dict())["parameters"]["total"] == sizes[0]
+    assert "of a transformers model" in plan(config.to_dict(), "--card", "24")
+    assert "got 3 dense layers" in plan(config.to_dict() | {"num_dense_layers": 3})
+    assert "num_experts must be at most" in plan(moe.to_dict() | {"num_experts": 10**9})
