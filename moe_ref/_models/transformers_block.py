@@ -201,7 +201,8 @@ class TransformersLayer(RoutedLayer):
                 )
             yield
 
-    def with_forced_ids(self, choose: Chooser) -> AbstractContextManager[None]:
+    @contextmanager
+    def with_forced_ids(self, choose: Chooser) -> Iterator[None]:
         def mode_for(x: Tensor) -> GivenIds | None:
             choice = choose(LayerInput(x))
             return choice and GivenIds(self.num_experts, choice, self.hash_table)
@@ -212,7 +213,8 @@ class TransformersLayer(RoutedLayer):
                 return False
             return bool(((run.chosen_TK == mode.selected) | (run.weights_TK == 0)).all())
 
-        return self._intercepting_top_k(mode_for, took_effect)
+        with self._intercepting_top_k(mode_for, took_effect):
+            yield
 
     def check_top_k(self, top_k: int) -> None:
         check_top_k(top_k, self.num_experts)

@@ -115,7 +115,7 @@ TABLE = {
         lambda: grouped_mm_experts,
         why_not=lambda call: why_not_grouped_mm(call.device, call.dtype, call.num_experts),
         # On a CPU, grouped_mm is a loop that does not skip the idle experts.
-        preferred=lambda call: call.device.type == "cuda",
+        preferred=lambda call: call.device.type == "cuda" and _has_grouped_mm(call.device),
     ),
     "cpu": Backend(
         lambda: cpu_experts, _why_not_cpu, preferred=lambda call: not callable(call.activation)
@@ -193,6 +193,12 @@ def _why_no_kernels(
     if (capability := _capability(device)) < least:
         return f"it needs compute capability {least[0]}.{least[1]} or more, got {capability}"
     return None
+
+
+@constant_when_compiling
+def _has_grouped_mm(device: torch.device) -> bool:
+    """PyTorch documents ``grouped_mm`` for NVIDIA GPUs of compute capability 8.0 or more."""
+    return torch.cuda.is_available() and not torch.version.hip and _capability(device) >= (8, 0)
 
 
 @functools.cache

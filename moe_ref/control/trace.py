@@ -16,6 +16,8 @@ from moe_ref._tensors import INTEGERS, check_expert_ids, check_tensor
 from moe_ref.routing import count_load
 
 _FORMAT, _FORMAT_VERSION = "moe_ref.RoutingTrace", "2"  # version 1 is the same without a checksum
+_UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_STORED_INTEGERS = tuple(dict.fromkeys((*INTEGERS, *_UNSIGNED)))  # samplers store unsigned ones too
 _COLUMNS = ("lengths", "token_ids", "generated")
 
 
@@ -35,7 +37,8 @@ class RoutingTrace:
         generated: ``[N]``, true for a sample from ``generate``. Its last token was sampled but
             may never have been run, so the trace may lack it.
         fill: What to do with placeholders. For a token that it never routed, an inference engine
-            stores -1, or one expert in all K slots (which cannot be detected if K is 1).
+            stores -1 (in an unsigned dtype, its largest value), or one expert in all K slots
+            (which cannot be detected if K is 1).
             ``"refuse"`` raises, and ``"route"`` lets the router choose there in a replay.
             ``"keep"`` takes a repeated expert as a real choice.
     """
@@ -53,7 +56,8 @@ class RoutingTrace:
         check_choice("fill", fill, ("refuse", "route", "keep"))
         check_type("expert_ids", expert_ids, Mapping)
         check_type("num_experts", num_experts, Mapping)
-        check_tensor("lengths", lengths, ("N",), INTEGERS)
+        check_tensor("lengths", lengths, ("N",), _STORED_INTEGERS)
+        lengths = lengths.cpu().long()
         if (lengths < 0).any():
             raise ValueError(f"lengths must be 0 or more, got {int(lengths.min())}")
         total = sum(lengths.tolist())
@@ -61,17 +65,18 @@ class RoutingTrace:
             check_int(f"num_experts[{name!r}]", num_experts.get(name), minimum=1)
         checked = {}
         for name, ids in expert_ids.items():
-            check_tensor(f"expert_ids[{name!r}]", ids, (total, "K"), INTEGERS)
-            checked[name] = _without_fill(name, ids.cpu().long(), num_experts[name], fill)
+            check_tensor(f"expert_ids[{name!r}]", ids, (total, "K"), _STORED_INTEGERS)
+            signed = _as_signed(ids.cpu(), num_experts[name])
+            checked[name] = _without_fill(name, signed, num_experts[name], fill)
             check_expert_ids(checked[name], num_experts[name])
         token_ids = torch.full((total,), -1) if token_ids is None else token_ids
         generated = torch.zeros(len(lengths), dtype=torch.bool) if generated is None else generated
-        check_tensor("token_ids", token_ids, (total,), INTEGERS)
+        check_tensor("token_ids", token_ids, (total,), _STORED_INTEGERS)
         check_tensor("generated", generated, lengths.shape, (torch.bool,))
 
         self.expert_ids = checked
         self.num_experts = dict(num_experts)
-        self.lengths = lengths.cpu().long()
+        self.lengths = lengths
         self.token_ids = token_ids.cpu().long()
         self.generated = generated.cpu()
 
@@ -98,7 +103,8 @@ class RoutingTrace:
                     f"samples[{index}] must be integers of shape [tokens, {len(num_experts)}, K], "
                     f"with any dense layers left out, got {ids.dtype} of shape {list(ids.shape)}"
                 )
-        ids_TLK = torch.from_numpy(np.concatenate(arrays, dtype=np.int64))
+        most = max(num_experts.values())
+        ids_TLK = torch.cat([_as_signed(torch.from_numpy(ids.copy()), most) for ids in arrays])
         expert_ids = dict(zip(num_experts, ids_TLK.unbind(dim=1), strict=True))
         lengths = torch.tensor([len(ids) for ids in arrays])
         generated = torch.ones(len(arrays), dtype=torch.bool)
@@ -175,6 +181,14 @@ class RoutingTrace:
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if type(error) is KeyError else error
             raise ValueError(f"{path} is not a usable routing trace: {cause}") from error
+
+
+def _as_signed(ids: Tensor, num_experts: int) -> Tensor:
+    """The ids in int64. An unsigned dtype stores the placeholder -1 as its largest value."""
+    if ids.dtype in (torch.uint8, torch.uint16, torch.uint32):
+        largest, ids = torch.iinfo(ids.dtype).max, ids.long()
+        return ids.masked_fill(ids == largest, -1) if largest > num_experts else ids
+    return ids.long()
 
 
 def _without_fill(name: str, ids_TK: Tensor, num_experts: int, fill: str) -> Tensor:

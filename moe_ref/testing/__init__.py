@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from moe_ref._checks import check_choice
+from moe_ref._tensors import check_tensor
 from moe_ref.config import Activation
 from moe_ref.testing.cases import CASES
 
@@ -57,6 +58,8 @@ class BackendMismatch(AssertionError):
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """Return ``|actual - expected| / |expected|`` in the Frobenius norm. NaN gives infinity."""
+    check_tensor("expected", expected, None)
+    check_tensor("actual", actual, expected.shape)  # broadcasting would hide a wrong shape
     expected = expected.detach().double()
     difference = float((actual.detach().to(expected) - expected).norm())
     if difference == 0:

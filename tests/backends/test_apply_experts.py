@@ -185,6 +185,19 @@ def test_auto_takes_triton_on_a_gpu_and_never_the_interpreter(device):
     assert choose_backend("auto", "cpu", torch.bfloat16) == "reference"
 
 
+@pytest.mark.parametrize(
+    ("capability", "hip", "expected"),
+    [((7, 5), None, "reference"), ((9, 4), "7.0", "reference"), ((8, 0), None, "grouped_mm")],
+)
+def test_auto_takes_grouped_mm_only_where_pytorch_documents_it(
+    capability, hip, expected, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr("moe_ref.backends.table._capability", lambda device: capability)
+    assert choose_backend("auto", "cuda", torch.float16, activation=torch.tanh) == expected
+
+
 def test_no_value_is_read_on_the_host(backend):
     arguments = Case(bias=True).build(torch.bfloat16, "meta")
     leaves = [arguments[name].requires_grad_() for name in PARAMETERS]

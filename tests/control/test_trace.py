@@ -146,3 +146,22 @@ def test_a_callers_repeated_ids_are_recorded_stored_and_replayed(tmp_path):
     trace.save(tmp_path / "t")
     with replay_routing(layer, RoutingTrace.load(tmp_path / "t").select([0])):
         assert torch.equal(layer(x).routing.expert_ids, ids)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
+def test_unsigned_ids_replay_and_their_largest_value_is_the_placeholder(dtype):
+    layer, x = MoELayer(MoEConfig(8, 4, 4, 2)), torch.randn(3, 8)
+    stored = np.array([[3, 1], [0, 2], [-1, -1]]).astype(dtype)
+    expected = [[3, 1], [0, 2], layer(x).routing.expert_ids[2].tolist()]
+    lengths = torch.tensor([3], dtype=getattr(torch, dtype))
+    for trace in (
+        RoutingTrace({"": torch.from_numpy(stored)}, {"": 4}, lengths, fill="route"),
+        RoutingTrace.from_sampler(layer, [stored[:, None]], fill="route"),
+    ):
+        with replay_routing(layer, trace):
+            assert layer(x).routing.expert_ids.tolist() == expected
+
+
+def test_the_largest_uint8_is_an_expert_if_there_are_256():
+    ids = {"": torch.tensor([[255, 0]], dtype=torch.uint8)}
+    assert RoutingTrace(ids, {"": 256}, torch.tensor([1])).expert_ids[""].tolist() == [[255, 0]]

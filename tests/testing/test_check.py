@@ -224,3 +224,9 @@ def test_relative_error(actual, expected, error):
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=message):
         check_backend(**{"fn": correct} | arguments)
+
+
+@pytest.mark.parametrize("shapes", [((5, 1), (5,)), ((5,), (5, 1)), ((), (5,)), ((5,), ())])
+def test_relative_error_does_not_broadcast(shapes):
+    with pytest.raises(ValueError, match="actual must have shape"):
+        relative_error(*map(torch.ones, shapes))
