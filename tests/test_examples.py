@@ -4,6 +4,7 @@ import ast
 import math
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -109,3 +110,12 @@ def test_a_stale_output_is_found():
 
 def is_an_assertion(node):
     return isinstance(node, ast.Assert) or getattr(node, "attr", "").startswith("assert_")
+
+
+def test_gptq_never_saves_over_a_model(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    (tmp_path / "model.safetensors").touch()
+    monkeypatch.setattr(sys, "argv", ["gptq.py", str(tmp_path), "--save", str(tmp_path)])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(ROOT / "examples/pytorch/gptq.py"), run_name="__main__")
+    assert "--save must be a new or empty folder" in capsys.readouterr().err

@@ -9,6 +9,7 @@ GPTQ is from Frantar et al., 2022 (https://arxiv.org/abs/2210.17323).
 
 import argparse
 import pydoc_data.topics
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GraniteMoeConfig
@@ -78,6 +79,8 @@ def main():
     parser.add_argument("--sequences", type=int, default=8, help="of 256 tokens, to calibrate on")
     parser.add_argument("--save", metavar="FOLDER", help="write the quantised model here")
     args = parser.parse_args()
+    if args.save and (Path(args.save).is_file() or any(Path(args.save).glob("*"))):
+        parser.error(f"--save must be a new or empty folder, so that no model is lost: {args.save}")
 
     torch.manual_seed(0)
     model, tokens = load(args.model, "\n".join(pydoc_data.topics.topics.values()))
