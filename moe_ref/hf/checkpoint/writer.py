@@ -61,6 +61,8 @@ def tensors_to_save(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor
     is_read = layout == "gpt-oss" or names is not None
     # A reader decides for a whole experts module whether it is quantised.
     is_read &= float_experts.isdisjoint(key.rpartition(".")[0] for key in quantized)
+    # Beside compressed-tensors' 4-bit experts, transformers 5.17 leaves float experts random.
+    is_read &= not (float_experts and layout in ("int4", "mxfp4"))
     settings = _quantization_config(
         layout, block, _float_modules(model, tensors, float_experts if is_read else set())
     )

@@ -122,10 +122,8 @@ def test_every_format(family, format, partly, tmp_path):
     stock_loads = save_and_compare(
         model, rounded(original, format).state_dict(), tmp_path / "saved"
     )
-    if family == "granitemoe" or format == "nvfp4":
-        assert not stock_loads
-    elif not partly or "fp8" in format:
-        assert stock_loads
+    partly_in_4_bits = partly and family == "mixtral" and "fp8" not in format
+    assert stock_loads != (family == "granitemoe" or format == "nvfp4" or partly_in_4_bits)
 
 
 def test_stocks_fp8_modules_replace_exactly_those_that_are_stored_in_fp8(tmp_path, monkeypatch):
@@ -149,7 +147,9 @@ def test_compressed_tensors_reads_each_module_as_the_config_describes_it(format,
 
     (original := tiny_of_any_family("mixtral")).save_pretrained(tmp_path / "source")
     rounded(original, format).save_pretrained(tmp_path / "meant")
-    dequantize_last_layer(model := hf.load_model(tmp_path / "source", format))
+    model = hf.load_model(tmp_path / "source", format)
+    if format == "fp8_row":
+        dequantize_last_layer(model)
     model.save_pretrained(tmp_path / "saved")
     settings = json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"]
     config = library.QuantizationConfig.model_validate(settings)

@@ -23,6 +23,7 @@ from tests.tiny_models import (
     assert_all_near,
     assert_near,
     gradients,
+    has_experts_interface,
     lora,
     randomise,
     tiny,
@@ -416,9 +417,9 @@ def test_what_is_left_out_is_named_and_the_saved_config_does_not_promise_it(tmp_
 
 
 def test_separate_fp8_stacks_for_gate_and_up(tmp_path):
-    if "step3p7" not in transformers.CONFIG_MAPPING:
-        pytest.skip("this release of transformers lacks Step-3.7")
-    tiny_of_any_family("step3p7").save_pretrained(tmp_path)
+    if not has_experts_interface(original := tiny_of_any_family("step3p7")):
+        pytest.skip("in this release of transformers, Step-3.7 is outside the experts interface")
+    original.save_pretrained(tmp_path)
     stored, meant = {}, {}
     for key, weight in load_file(tmp_path / "model.safetensors").items():
         if ".moe." in key and weight.ndim == 3:
