@@ -463,7 +463,7 @@ def test_fp8_in_an_unknown_scheme_is_named(key, scale, message, tmp_path):
         ({"vocab_size": 10**9}, "the config describes"),
         ({"vision_config": {"depth": 10**9}}, "must be at most 4096"),
         ({"hidden_size": "wide"}, "transformers refuses this mixtral config"),
-        ({"num_attention_heads": 0}, "transformers (refuses|cannot build)"),
+        ({"num_attention_heads": 0}, "transformers cannot build"),
         ({"model_type": "qwen3_omni_moe_vision_encoder"}, "has no model class"),
     ],
 )
