@@ -151,7 +151,7 @@ def launch_everything(thorough):
     x, weights = empty(64, 7168), empty(64, dtype=torch.float32)
     multiply.backward(multiply.forward(x, weights, x.dtype), x, weights, x.dtype)
     logits = empty(64, 256, dtype=torch.float32).requires_grad_()
-    router = RouterConfig("sigmoid", num_groups=8, top_groups=4)
+    router = RouterConfig("sigmoid", normalize=True, num_groups=8, top_groups=4)
     ops.fused_top_k(logits, None, logits[0].detach(), 8, router)[1].sum().backward()
     ops.TensorCoreLogits.apply(
         x.requires_grad_(), empty(256, 7168).requires_grad_()

@@ -41,18 +41,22 @@ def test_matches_the_readable_router_in_fp64(score, normalize, groups, device):
 def test_ties_saturation_and_underflow(score, device):
     rows = [[0.0] * 8, [-0.0, 0.0] * 4, [-50.0] * 8, [-110.0] * 8, [-1e8] * 8, range(18, 26)]
     rows.append([1.0, 2.0] + [-110.0] * 6)
-    check(torch.tensor([list(row) for row in rows], device=device), 2, RouterConfig(score))
+    check(
+        torch.tensor([list(row) for row in rows], device=device),
+        2,
+        RouterConfig(score, normalize=True),
+    )
 
 
 def test_a_negative_bias_does_not_let_an_excluded_group_in(device):
-    config = RouterConfig("sigmoid", num_groups=2, top_groups=1)
+    config = RouterConfig("sigmoid", normalize=True, num_groups=2, top_groups=1)
     bias = torch.tensor([-2.0] * 4 + [-3.0] * 4, device=device)
     check(torch.zeros(1, 8, device=device), 2, config, bias)
 
 
 @pytest.mark.parametrize("groups", [1, 4])
 def test_logits_that_are_not_finite_still_give_distinct_experts(groups, device):
-    config = RouterConfig(num_groups=groups, top_groups=min(groups, 2))
+    config = RouterConfig(normalize=True, num_groups=groups, top_groups=min(groups, 2))
     logits = torch.randn(5, 8, device=device)
     logits[0], logits[1], logits[2, 5], logits[3, 6] = torch.nan, -torch.inf, torch.inf, -torch.nan
     found = _fused_route(logits, 2, config, None, None)

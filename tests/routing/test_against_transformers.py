@@ -28,7 +28,9 @@ ROUTERS = {
     "qwen3_moe.Qwen3MoeTopKRouter": RouterConfig(normalize=False),
     "gpt_oss.GptOssTopKRouter": RouterConfig(logit_bias=True),
     "deepseek_v2.DeepseekV2TopkRouter": RouterConfig(normalize=False, group_top_n=1, **GROUPS),
-    "deepseek_v3.DeepseekV3TopkRouter": RouterConfig("sigmoid", selection_bias=True, **GROUPS),
+    "deepseek_v3.DeepseekV3TopkRouter": RouterConfig(
+        "sigmoid", normalize=True, selection_bias=True, **GROUPS
+    ),
     "deepseek_v4.DeepseekV4TopKRouter": RouterConfig(
         "sqrt_softplus", selection_bias=True, scale=2.5
     ),
