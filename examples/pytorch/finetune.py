@@ -10,8 +10,8 @@ GPUs, start it with torchrun.
 is 4, and the loss is computed a few tokens at a time. A checkpoint that is stored
 quantised stays in its format.
 
-The file must be plain text of at most 32 Mi characters. Records in JSON or JSONL, such as chats,
-are refused. `--resume` continues from the last whole checkpoint, with that run's settings.
+The file must be plain text of at most 33,554,432 characters. Records in JSON or JSONL, such as
+chats, are refused. `--resume` continues from the last whole checkpoint, with that run's settings.
 """
 
 # Quick check: --steps 4 --length 32
