@@ -30,7 +30,13 @@ html: $(SETUP) ## Run the notebooks and build the guide in _build/html
 
 # Only the whole suite can reach every raise, so ARGS turns that check off.
 test: $(SETUP) ## Run the unit tests, the doctests and every example
-	$(VARY) $(PYTHON) -m pytest -q -n $(JOBS) -m "not real" $(or $(ARGS),--every-raise)
+ifdef ARGS
+	$(VARY) $(PYTHON) -m pytest -q -n $(JOBS) -m "not real" $(ARGS)
+else
+	$(PYTHON) -m coverage erase
+	$(VARY) $(PYTHON) -m coverage run -m pytest -q -n $(JOBS) -m "not real"
+	$(PYTHON) checks/every_raise.py
+endif
 
 test-site: html ## Check every page of the guide in Chromium, with no network
 	$(VARY) $(CHECK) -n $(JOBS) $(BROWSER_CHECKS)

@@ -10,7 +10,6 @@ from hypothesis import HealthCheck, settings
 
 from tests.interpreter import skip_wasted_work
 
-pytest_plugins = ["tests.every_raise.plugin"]
 if not importlib.util.find_spec("myst_nb"):  # as on a GPU machine; these test the guide's build
     collect_ignore = [f"tests/test_{name}.py" for name in ("build", "docs", "reference", "tiles")]
 

@@ -5,6 +5,7 @@ Nothing here changes what a kernel computes. With another Triton, whatever is no
 
 import dataclasses
 import functools
+import sys
 
 
 def skip_wasted_work():
@@ -16,6 +17,23 @@ def skip_wasted_work():
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     if hasattr(interpreter, "_patch_lang"):
         _patch_once_a_launch(interpreter)
+    _hide_from_coverage(interpreter.GridExecutor)
+
+
+def _hide_from_coverage(executor):
+    """A kernel has no ``raise``, and tracing the interpreter's many small calls is slow."""
+    launch = executor.__call__
+
+    @functools.wraps(launch)
+    def launch_untraced(*args, **kwargs):
+        tracer = sys.gettrace()
+        sys.settrace(None)
+        try:
+            return launch(*args, **kwargs)
+        finally:
+            sys.settrace(tracer)
+
+    executor.__call__ = launch_untraced
 
 
 def _patch_once_a_launch(interpreter):

@@ -66,7 +66,7 @@ class Finder:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, Finder)
-    # This module hides any other of its name, such as that of pytest's --every-raise.
+    # This module hides any other of its name, such as one that the system's Python ships.
     others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     if hidden := PathFinder.find_spec(__name__, others):
         hidden.loader.exec_module(importlib.util.module_from_spec(hidden))

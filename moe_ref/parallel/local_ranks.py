@@ -6,10 +6,11 @@ import os
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ from moe_ref._checks import check_choice, check_int, check_positive
 
 _Result = TypeVar("_Result")
 _MAX_RANKS = 256
+_EXIT_SECONDS = 10
 # Imported once, by the process that ranks are forked from. That makes a launch 20 times faster.
 _PRELOAD = [
     "torch._dynamo",
@@ -77,11 +79,21 @@ def run_ranks(
                 pipes.append(own_end)
             return _collect(pipes, processes)
         finally:
-            for process in processes:
-                process.kill()
-            for process, pipe in zip(processes, pipes, strict=True):
-                process.join()
-                pipe.close()
+            _end(pipes, processes)
+
+
+def _end(pipes: list[Any], processes: list[Any]) -> None:
+    """A rank exits by itself once its pipe closes. One that is stuck in native code is killed."""
+    for pipe in pipes:
+        pipe.close()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    try:
+        for process in processes:
+            process.join(max(0.0, deadline - time.monotonic()))
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
 
 
 def _collect(pipes: list[Any], processes: list[Any]) -> list[Any]:
@@ -136,14 +148,15 @@ def _run_rank(
         message = cloudpickle.dumps((None, traceback.format_exc()))
     sys.stdout.flush()
     sys.stderr.flush()
-    pipe.send_bytes(message)
-    # Wait to be killed. Exiting would break the other ranks' connections, and their errors would
+    with suppress(ConnectionError):  # the caller has already left, because another rank failed
+        pipe.send_bytes(message)
+    # Wait for the caller. Exiting would break the other ranks' connections, and their errors would
     # hide the one that came first.
     watcher.join()
 
 
 def _exit_with_caller(pipe: Any) -> None:
-    """The caller sends nothing, so the pipe is readable only once the caller is gone."""
+    """The caller sends nothing, so the pipe is readable only once the caller is done or gone."""
     multiprocessing.connection.wait([pipe])
     os._exit(1)
 

@@ -51,6 +51,15 @@ def test_a_failure_reaches_the_caller_and_ends_the_others(fault, message):
     assert not multiprocessing.active_children()
 
 
+def test_ranks_exit_by_themselves_so_that_coverage_can_write_their_lines(tmp_path):
+    def note_the_exit(rank, world_size):
+        exit = os._exit
+        os._exit = lambda code: ((tmp_path / str(rank)).touch(), exit(code))
+
+    run_ranks(note_the_exit, 2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
+
+
 def test_a_rank_that_never_arrives_times_out():
     with pytest.raises(RuntimeError, match=r"(?is)failed: .*time"):
         run_ranks(lambda rank, _: rank and time.sleep(1e6), 2, timeout=2)
