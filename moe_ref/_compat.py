@@ -1,8 +1,10 @@
 """Every use of another library's private API. ``tests/test_compat.py`` fails if one goes away."""
 
 import copy
+import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -266,6 +268,13 @@ def direct_launcher(compiled: Any, constants: list[Any]) -> Callable[..., None]:
     return launch
 
 
+def remove_forward_pre_hooks(module: torch.nn.Module, chosen: Callable[[Any], bool]) -> None:
+    """Remove hooks without their handles, which an interrupt can lose."""
+    for key in [key for key, hook in module._forward_pre_hooks.items() if chosen(hook)]:
+        del module._forward_pre_hooks[key]
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks)
 
@@ -324,3 +333,126 @@ def replace_lora_activation(lora_layers: Any, replacement: Callable[[Any], Any])
     # A release that cannot hand over A and B keeps forming W + BA, which is slower but right.
     if wrapper is not None and hasattr(wrapper, "get_delta_factors"):
         wrapper._activate_lora = replacement(wrapper._activate_lora)
+
+
+def wrap_method(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Replace a method or a module's function by ``around(original, *args, **kwargs)``."""
+    declared = vars(owner)[name]
+    original = getattr(declared, "__func__", declared)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, classmethod(method) if isinstance(declared, classmethod) else method)
+
+
+def has_transformers_adapters(model: torch.nn.Module) -> bool:
+    """Whether the model got an adapter from transformers' ``add_adapter`` or ``load_adapter``."""
+    return vars(model).get("_hf_peft_config_loaded", False)
+
+
+def wrap_adapter_state_dicts(extra: Callable[..., Any], without: Callable[..., Any]) -> None:
+    """Hook ``get_peft_model_state_dict`` and ``set_peft_model_state_dict``, however imported.
+
+    An adapter's state dict gains ``extra(model, adapter, model_state)``, and only the entries in
+    ``without(model, adapter, adapter_state)`` are loaded.
+    """
+    from peft.tuners.tuners_utils import BaseTuner
+
+    def get(
+        method: Any,
+        cls: Any,
+        model: Any,
+        config: Any,
+        adapter_name: str,
+        state_dict: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        own = method(cls, model, config, adapter_name, state_dict, *args, **kwargs)
+        return own | extra(model, adapter_name, state_dict)
+
+    def put(
+        method: Any, cls: Any, model: Any, config: Any, adapter_name: str, state_dict: Any
+    ) -> Any:
+        return method(cls, model, config, adapter_name, without(model, adapter_name, state_dict))
+
+    wrap_method(BaseTuner, "_get_adapter_state_dict", get)
+    wrap_method(BaseTuner, "_remap_adapter_state_dict_for_load", put)
+
+
+def wrap_lora_call(check: Callable[[Any, list[str]], None]) -> None:
+    """Call ``check(lora_model, adapter_names)`` before a call that names each sample's adapter."""
+    from peft import LoraModel
+
+    def around(method: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("adapter_names") is not None:
+            check(tuner, kwargs["adapter_names"])
+        return method(tuner, *args, **kwargs)
+
+    wrap_method(LoraModel, "_enable_peft_forward_hooks", around)
+
+
+def wrap_trainer_checkpoints(
+    load: Callable[..., None], saving_optimizer: Any, loading_optimizer: Any
+) -> None:
+    """Make ``Trainer`` load weights with ``load(trainer, folder, load_as_usual)``.
+
+    The other two are context managers that take the trainer.
+    """
+    from transformers import Trainer
+
+    def resume(method: Any, trainer: Any, resume_from_checkpoint: str, model: Any = None) -> None:
+        as_usual = functools.partial(method, trainer, resume_from_checkpoint, model)
+        load(trainer, Path(resume_from_checkpoint), as_usual)
+
+    def load_best(method: Any, trainer: Any) -> None:
+        load(trainer, Path(trainer.state.best_model_checkpoint), functools.partial(method, trainer))
+
+    def inside(context: Any, method: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        with context(trainer):
+            method(trainer, *args, **kwargs)
+
+    wrap_method(Trainer, "_load_from_checkpoint", resume)
+    wrap_method(Trainer, "_load_best_model", load_best)
+    for name, context in (("_save", saving_optimizer), ("_load", loading_optimizer)):
+        wrap_method(Trainer, f"{name}_optimizer_and_scheduler", functools.partial(inside, context))
+
+
+def renaming_that_changes_nothing() -> list[Any]:
+    """A ``weight_mapping`` for ``load_adapter``. An empty one would mean the family's own rules."""
+    from transformers.core_model_loading import WeightRenaming
+
+    return [WeightRenaming("moe_ref_no_key", "moe_ref_no_key")]
+
+
+def keys_left_unsaved(model: Any) -> Iterable[str]:
+    return model._keys_to_ignore_on_save or ()
+
+
+def converted_checkpoint(
+    model: Any, keys: Iterable[str], read: Callable[[str], Tensor], wanted: dict[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the ``wanted`` tensors of the model, built from a checkpoint as transformers would."""
+    from transformers.core_model_loading import dot_natural_key, rename_source_key
+
+    (renamings, converters), prefix = _conversions(model), model.base_model_prefix
+    sources: dict[str, dict[str, str | None]] = {}
+    for key in sorted(keys, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
+        if name not in wanted and key in wanted:
+            name, pattern = key, None
+        if name in wanted:
+            sources.setdefault(name, {})[key] = pattern
+    for name, patterns in sources.items():
+        key, pattern = next(iter(patterns.items()))
+        if pattern is None:
+            yield name, read(key)
+            continue
+        converter = copy.deepcopy(next(c for c in converters if pattern in c.source_patterns))
+        for key, pattern in patterns.items():
+            converter.add_tensor(name, key, pattern, read(key))
+        for target, value in converter.convert(name, model=model, config=model.config).items():
+            if target in wanted:
+                yield target, tensors_in(value)[0]

@@ -105,16 +105,19 @@ assert hasattr(model.model.layers[0].mlp.experts, "_moe_ref_recognised") and not
 lora = peft.tuners.lora.layer.ParamWrapper
 original = lora._activate_lora
 moe_ref.hf.use_backend(moe_ref.hf.use_backend(model))
-assert patched() == {"ParamWrapper._activate_lora"}, patched()
+wrapped = patched()
+assert {"ParamWrapper._activate_lora", "PeftModel.load_adapter"} < wrapped, wrapped
 assert lora._activate_lora.__wrapped__ is original
+assert not hasattr(peft.PeftModel.load_adapter.__wrapped__, "__wrapped__")  # once only
 moe_ref.hf.convert(model)
-guards = {"PeftModel.from_pretrained", "PeftModel.load_adapter", "PeftAdapterMixin.load_adapter"}
-assert patched() == {"ParamWrapper._activate_lora"} | guards, patched()
+assert patched() == wrapped, patched()
+moe_ref.hf.BalanceCallback(moe_ref.BalanceConfig())
+assert patched() == wrapped | {"Trainer.train"}, patched()
 """
 
 
 @pytest.mark.parametrize("ours_first", [True, False])
-def test_only_use_backend_and_convert_patch_other_libraries(ours_first):
+def test_importing_patches_no_other_library(ours_first):
     pytest.importorskip("peft")
     unchanged = "import sys; finders = list(sys.meta_path)\n{}assert sys.meta_path == finders\n"
     # transformers adds a finder of its own, so the lists can be compared only once it is imported.

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from moe_ref import hf
+from moe_ref import BalanceConfig, hf
 from tests.tiny_models import assert_near, transformers
 
 RELEASE = Path(__file__).parent / "fixtures" / "5dc4e63"
@@ -69,3 +69,29 @@ def test_an_adapter_loads_every_tensor_and_gives_its_logits(adapter, prepare, ha
     assert any(key.endswith("bias") for key in stored) == has_biases
     for key, tensor in stored.items():
         assert tensor.any() and any(map(tensor.equal, loaded)), key
+
+
+@pytest.mark.parametrize("name", ["peft", "add_adapter", "converted"])
+def test_a_trainer_checkpoint_resumes_to_the_end_of_its_run(name, tmp_path):
+    """The state of "peft" has an earlier step's biases, and "add_adapter" has them only there."""
+    peft = pytest.importorskip("peft")
+    model = transformers.AutoModelForCausalLM.from_pretrained(RELEASE / "base")
+    base = logits_of(model)
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    if name == "peft":
+        model = peft.get_peft_model(hf.use_backend(model), lora)
+    elif name == "add_adapter":
+        hf.use_backend(model).add_adapter(lora)
+    else:
+        hf.convert(model)
+    settings = {"max_steps": 4, "learning_rate": 0.02, "use_cpu": True}
+    transformers.Trainer(
+        model,
+        transformers.TrainingArguments(str(tmp_path), **settings),
+        train_dataset=[{"input_ids": row, "labels": row} for row in OUTPUTS["input_ids"]],
+        callbacks=[hf.BalanceCallback(BalanceConfig(bias_rate=0.1))],
+    ).train(resume_from_checkpoint=str(RELEASE / "checkpoints" / name))
+    assert_near(logits_of(model), load_file(RELEASE / "checkpoints/logits.safetensors")[name], 1e-4)
+    if name != "converted":
+        (model.unload if name == "peft" else model.disable_adapters)()
+        assert_near(logits_of(model), base)

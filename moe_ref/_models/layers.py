@@ -5,7 +5,7 @@ transformers' blocks, so callers need not ask which of the two they have. Each m
 hooks returns a context manager that removes them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -64,6 +64,9 @@ class ConvertedBlock(nn.Module):
 
     The layer goes by this module's name, so that a trace fits the model before and after.
     """
+
+    def check_adapter(self, name: str, keys: Iterable[str]) -> None:
+        """Raise unless an adapter with these keys fits this block, whose path is ``name``."""
 
 
 @dataclass(eq=False)

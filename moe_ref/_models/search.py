@@ -10,6 +10,8 @@ from moe_ref._models.layers import RoutedLayer
 from moe_ref._models.transformers_block import TransformersLayer, is_interface_experts
 from moe_ref.layer import MoELayer
 
+PREPARED = "_moe_ref_prepared"  # the attribute that `hf/preparation.py` sets on each MoE module
+
 
 def find_layers(model: nn.Module) -> list[RoutedLayer]:
     """Every MoE layer of ``model``. Converting, compiling or wrapping keeps a layer's name."""
@@ -40,6 +42,15 @@ def find_layers(model: nn.Module) -> list[RoutedLayer]:
 def is_transformers_model(module: object) -> bool:
     """True for a ``PreTrainedModel``, and for a wrapper that forwards attributes to one."""
     return hasattr(module, "base_model_prefix")
+
+
+def is_moe_module(module: nn.Module) -> bool:
+    return isinstance(module, MoELayer) or is_interface_experts(module)
+
+
+def is_prepared(model: nn.Module) -> bool:
+    """Whether ``use_backend``, ``convert`` or balancing has set the model up."""
+    return any(PREPARED in vars(module) for module in model.modules())
 
 
 def entry_points(model: nn.Module, layers: list[RoutedLayer]) -> list[nn.Module]:

@@ -74,6 +74,9 @@ class Tracker:
             finally:
                 self._call = self._last_cache = None
 
+    def is_inside_a_call(self) -> bool:
+        return self._call is not None and self._call.model is not None
+
     def locate(self, name: str, given: LayerInput) -> BatchSlice:
         """Count one run of the layer ``name``, and return where its rows lie."""
         call, x = self._call, given.x
@@ -96,7 +99,8 @@ class Tracker:
 
     @eager_hook
     def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        is_inner = self._call is not None and self._call.model is not None
+        # PyTorch skips `_leave` after a Ctrl-C, so a model that enters again starts a new call.
+        is_inner = self._call is not None and self._call.model not in (None, model)
         if not is_inner and not recomputing():
             arguments = named_arguments(model.forward, args, kwargs)
             cache = first_present(arguments, _CACHES)

@@ -1,9 +1,7 @@
 """Keeping the experts of a transformers model evenly used while it is fine-tuned."""
 
 import functools
-import warnings
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -12,13 +10,15 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from moe_ref._checks import check_type
+from moe_ref._compat import map_instances
 from moe_ref._models.batches import BatchSlice
 from moe_ref._models.hooks import eager_hook, recomputing
 from moe_ref._models.layers import LayerRun, RoutedLayer
 from moe_ref._models.search import find_layers
 from moe_ref._models.tracking import Tracker
 from moe_ref.config import BalanceConfig
-from moe_ref.hf.selection_biases import SelectionBiases
+from moe_ref.hf.preparation import prepare
+from moe_ref.hf.selection_biases import SelectionBiases, has_adapters
 from moe_ref.layer import MoELayer
 from moe_ref.routing import count_load
 from moe_ref.routing.losses import auxiliary_loss
@@ -42,7 +42,7 @@ class Balancer:
 
     Args:
         model: Any model that :func:`~moe_ref.record_routing` takes, with its adapters if any.
-            From now on a PEFT model's ``save_pretrained`` also writes the selection biases.
+            The updated selection biases belong to the active adapter, and are saved with it.
         config: The coefficients. ``bias_rate=0`` leaves the selection biases alone.
         group: The ranks whose load is summed. By default all, if there is a process group.
     """
@@ -61,7 +61,8 @@ class Balancer:
         self._biases = SelectionBiases(model, self._layers if config.bias_rate else [])
         self._loads: dict[str, Tensor] = {}
         self._runs: list[_PendingRun] = []  # since the last loss()
-        self._training = self._has_own_loss = False
+        self._training = False
+        self._router_logits: Any = None  # as the model captured them, with their gradients
         self._hooks: ExitStack | None = None
 
     def __enter__(self) -> Self:
@@ -78,31 +79,25 @@ class Balancer:
                     stack.enter_context(layer.on_run_with_logits(self._note))
                 else:
                     stack.enter_context(layer.on_run(self._note))
-            self._biases.prepare()
+            self._prepare_biases()
             self._hooks = stack.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
         hooks, self._hooks, self._runs, self._loads = self._hooks, None, [], {}
+        self._router_logits = None
         if hooks is not None:
             hooks.close()
 
     def loss(self) -> Tensor:
         """Return the losses of the calls since the previous ``loss()``, summed over the layers.
 
-        Add it to the model's loss before that is divided among microbatches. If the model returns
-        a balance loss of its own, ``aux_loss`` is left out.
+        Add it to the model's loss before that is divided among microbatches. With an ``aux_loss``
+        above 0, the model's own balance loss gets no gradient, so that only one of the two counts.
         """
         self._check_open(True)
-        config, runs, self._runs = self._config, self._runs, []
-        if self._has_own_loss and config.aux_loss:
-            warnings.warn(
-                "the model has its own balance loss, so BalanceConfig.aux_loss is left out; "
-                "to use it, set output_router_logits=False, or in TRL router_aux_loss_coef=0",
-                stacklevel=2,
-            )
-            config = replace(config, aux_loss=0.0)
-        losses = [_loss_of(run, config) for run in runs]
+        runs, self._runs = self._runs, []
+        losses = [_loss_of(run, self._config) for run in runs]
         return sum((each.to(losses[-1].device) for each in losses), torch.zeros(()))
 
     def step(self) -> dict[str, Tensor]:
@@ -123,8 +118,14 @@ class Balancer:
             dist.all_reduce(total, group=self._group)
         totals = total.split([len(load) for load in counts])
         loads = {layer.name: load for layer, load in zip(self._layers, totals, strict=True)}
+        self._prepare_biases()  # another adapter may have become active
         self._biases.update(loads, self._config.bias_rate)
         return loads
+
+    def _prepare_biases(self) -> None:
+        if has_adapters(self._model):
+            prepare(self._model)
+        self._biases.prepare()
 
     def _check_open(self, wanted: bool) -> None:
         if (self._hooks is not None) != wanted:
@@ -133,14 +134,24 @@ class Balancer:
     @eager_hook
     def _before_call(self, model: nn.Module, args: Any) -> None:
         if not recomputing():
-            self._training, self._has_own_loss = torch.is_grad_enabled(), False
+            self._training, self._router_logits = torch.is_grad_enabled(), None
 
     @eager_hook
-    def _after_call(self, model: Any, args: Any, output: Any) -> None:
-        if isinstance(output, dict) and output.get("aux_loss") is not None:
-            config: Any = getattr(getattr(model, "module", model), "config", None)
-            config = config.get_text_config() if hasattr(config, "get_text_config") else config
-            self._has_own_loss = bool(getattr(config, "router_aux_loss_coef", 1))
+    def _after_call(self, model: nn.Module, args: Any, output: Any) -> None:
+        """Take the gradient from the model's own balance loss, if the user has asked for ours.
+
+        The model's head computes that loss from the router logits that its decoder returns. So the
+        head gets them detached, and the caller gets them back with their gradients.
+        """
+        logits = output.get("router_logits") if isinstance(output, dict) else None
+        if logits is None or not (self._training and self._config.aux_loss):
+            return
+        if self._router_logits is None:
+            self._router_logits = logits
+        if self._tracker.is_inside_a_call():
+            output["router_logits"] = map_instances(Tensor, Tensor.detach, logits)
+        else:
+            output["router_logits"], self._router_logits = self._router_logits, None
 
     def _note(self, layer: RoutedLayer, run: LayerRun) -> None:
         if not self._training:

@@ -1,5 +1,7 @@
 """The ``Balancer`` inside transformers' ``Trainer``."""
 
+import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -7,18 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from moe_ref._checks import check_type
+from moe_ref._compat import wrap_method
 from moe_ref._io import import_extra
-from moe_ref._models.hooks import eager_hook, patched
+from moe_ref._models.hooks import eager_hook
 from moe_ref.config import BalanceConfig
 from moe_ref.hf.balancing import Balancer
+from moe_ref.hf.preparation import prepare
+from moe_ref.hf.resuming import STATE_KEY
+from moe_ref.hf.selection_biases import has_adapters
 from moe_ref.routing import load_stats
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
 else:
     TrainerCallback = import_extra("transformers").TrainerCallback
-
-_STATE_KEY = "moe_ref.selection_biases"  # in a checkpoint's trainer_state.json
 
 
 class BalanceCallback(TrainerCallback):
@@ -31,7 +35,7 @@ class BalanceCallback(TrainerCallback):
     - ``moe/dead_experts``: how many experts, in all layers, got no token.
 
     Args:
-        config: The coefficients. ``bias_rate=0`` leaves the selection biases standalone.
+        config: The coefficients. ``bias_rate=0`` leaves the selection biases alone.
     """
 
     def __init__(self, config: BalanceConfig) -> None:
@@ -39,6 +43,7 @@ class BalanceCallback(TrainerCallback):
         self.config = config
         self._hooks = ExitStack()
         self._loads: dict[str, Tensor] = {}  # since the last log
+        _patch_train()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         model, self._optimizer = given["model"], given["optimizer"]
@@ -47,23 +52,19 @@ class BalanceCallback(TrainerCallback):
                 f"BalanceCallback needs one process for each GPU, got {args.n_gpu} GPUs in one; "
                 "start the script with torchrun, or set CUDA_VISIBLE_DEVICES"
             )
-        # An interrupted run never reaches on_train_end, so its hooks may still be on the model.
-        vars(model).get("_moe_ref_balancing", self._hooks).close()
+        self._hooks.close()  # auto_find_batch_size starts again without an on_train_end
+        prepare(model)  # `model_init` makes a new model for each run
         self._microbatches, self._loads = args.gradient_accumulation_steps, {}
         self._balancer = self._hooks.enter_context(Balancer(model, self.config))
         self._hooks.enter_context(model.register_forward_hook(self._add_loss, with_kwargs=True))
-        self._hooks.enter_context(patched(model, "_moe_ref_balancing", self._hooks))
-        self._balancer._biases.restore(state.stateful_callbacks.get(_STATE_KEY, {}))
+        self._has_adapters = has_adapters(model)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        # Any callback may save a checkpoint from on_step_end, so the step must be whole by then.
         for name, load in self._balancer.step().items():
             self._loads[name] = self._loads.get(name, 0) + load
-        self.on_epoch_end(args, state, control)
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        # Under FSDP, the trainer's state is the only place for biases in an adapter's checkpoint.
-        if control.should_save:
-            state.stateful_callbacks[_STATE_KEY] = self._balancer._biases.values()
+        if self._has_adapters and any((values := self._balancer._biases.values()).values()):
+            state.stateful_callbacks[STATE_KEY] = values
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         stats = [load_stats(load) for load in self._loads.values() if load.any()]
@@ -97,6 +98,23 @@ class BalanceCallback(TrainerCallback):
             share = (loss * _share_of_step(kwargs)).to(output["loss"])
             share.register_hook(counted.append)
             output["loss"] = output["loss"] + share
+
+
+@functools.cache
+def _patch_train() -> None:
+    wrap_method(import_extra("transformers").Trainer, "train", _train)
+
+
+def _train(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """``Trainer`` has no event before it loads a checkpoint, and none after an exception."""
+    callbacks = trainer.callback_handler.callbacks
+    with ExitStack() as stack:
+        for callback in [each for each in callbacks if isinstance(each, BalanceCallback)]:
+            stack.callback(callback._hooks.close)
+            prepare(trainer.model)
+            # Go first, so that TensorBoard and the other reporters see our figures in the logs.
+            callbacks.insert(0, callbacks.pop(callbacks.index(callback)))
+        return train(trainer, *args, **kwargs)
 
 
 def _has_gradient(value: object) -> bool:

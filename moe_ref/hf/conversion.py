@@ -1,14 +1,13 @@
 """Replacing a transformers MoE block by an ``MoELayer``: ``from_block`` and ``convert``.
 
-The rest of the package does not import this file. It has four parts, in this order: building the
-layer, the module that stands in for the block, passing the padding mask down to the layer, and
-refusing adapters that were trained before the conversion.
+The rest of the package does not import this file. It has three parts, in this order: building the
+layer, the module that stands in for the block, and passing the padding mask down to the layer.
 """
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -23,8 +22,9 @@ from moe_ref._compat import (
     is_initialised,
     mark_initialised,
     offload_hook,
+    remove_forward_pre_hooks,
 )
-from moe_ref._models.hooks import first_present, named_arguments, unwrapped
+from moe_ref._models.hooks import named_arguments, unwrapped
 from moe_ref._models.layers import ConvertedBlock
 from moe_ref._models.search import is_transformers_model
 from moe_ref._models.transformers_block import is_interface_experts, is_sharded, router_outputs
@@ -34,6 +34,8 @@ from moe_ref.hf.activation_probe import recognise_activation
 from moe_ref.hf.balancing import has_losses
 from moe_ref.hf.checkpoint.block_state import fill, read_block, write_block
 from moe_ref.hf.checkpoint.source import Source
+from moe_ref.hf.preparation import prepare
+from moe_ref.hf.selection_biases import copy_record
 from moe_ref.layer import MoELayer, MoEOutput
 from moe_ref.presets.families import FAMILIES, family_config, text_model_keys
 from moe_ref.routing import count_load, route
@@ -69,14 +71,13 @@ def from_block(block: nn.Module, config: Any, *, backend: str = "auto") -> MoELa
 def convert(model: Model, *, backend: str = "auto") -> Model:
     """Replace every MoE block of a transformers model by an ``MoELayer``, and return the model.
 
-    Parameters change their names and their order. So never load the optimiser state of an
-    unconverted model, as resuming its ``Trainer`` checkpoint does: the state would be applied to
-    the wrong tensors. Make the optimiser and any adapter after converting. To fine-tune, prefer
-    :func:`use_backend`.
+    Parameters change their names and their order, so make the optimiser and any adapter on the
+    blocks after converting. ``Trainer`` refuses to resume from the optimiser state of an
+    unconverted model. To fine-tune, prefer :func:`use_backend`.
 
     The model generates, trains, captures router logits and saves as before: its state dict keeps
-    transformers' keys and layouts. Each layer is the block's ``.moe``. If any block cannot be
-    converted, none is.
+    transformers' keys and layouts. Each layer is the block's ``.moe``. After any error, including a
+    Ctrl-C or running out of memory, the model is as it was.
     """
     check_type("model", model, nn.Module)
     check_choice("backend", backend, BACKENDS)
@@ -87,17 +88,61 @@ def convert(model: Model, *, backend: str = "auto") -> Model:
             f"in {type(model).__name__}. For one block, use from_block"
         )
     configs = {name: _checked_config(model.get_submodule(name), name) for name in names}
-    for name, config in configs.items():  # one at a time, so that few weights exist twice
-        block = model.get_submodule(name)
-        model.set_submodule(name, MoEBlock(block, _build(block, config, backend, clone=False)))
-    submodel: Any
-    for submodel in filter(is_transformers_model, model.modules()):
-        blocks = [each for each in submodel.modules() if isinstance(each, MoEBlock)]
-        if blocks and "layers" in dict(submodel.named_children()):
-            _pass_mask_down(submodel, blocks)
-        if not all(map(is_initialised, blocks)):
-            vars(submodel)["initialize_weights"] = functools.partial(_initialise_weights, submodel)
+    _check_dtypes(model, names)
+    with ExitStack() as undo:
+        for name, config in configs.items():
+            _replace_block(model, name, config, backend, undo)
+        submodel: Any
+        for submodel in filter(is_transformers_model, model.modules()):
+            blocks = [each for each in submodel.modules() if isinstance(each, MoEBlock)]
+            if blocks and "layers" in dict(submodel.named_children()):
+                undo.callback(_remove_mask_hooks, submodel)
+                _pass_mask_down(submodel, blocks)
+            if not all(map(is_initialised, blocks)):
+                undo.callback(vars(submodel).pop, "initialize_weights", None)
+                initialise = functools.partial(_initialise_weights, submodel)
+                vars(submodel)["initialize_weights"] = initialise
+        prepare(model)
+        undo.pop_all()
     return model
+
+
+def _replace_block(
+    model: nn.Module, name: str, config: MoEConfig, backend: str, undo: ExitStack
+) -> None:
+    """Each step is noted in ``undo`` before it is taken, as an interrupt may come in between."""
+    block = model.get_submodule(name)
+    for parameter in block.parameters():
+        undo.callback(_restore, parameter, parameter.device, parameter.requires_grad)
+    undo.callback(model.set_submodule, name, block)
+    model.set_submodule(name, MoEBlock(block, _build(block, config, backend, clone=False)))
+    # The layer shares the block's experts, except gpt-oss's, which it lays out again. The old ones
+    # wait in host memory, so that the GPU never holds two copies of more than one layer.
+    if _scheme_in_memory(block) == "gpt_oss":
+        for parameter in block.get_submodule("experts").parameters():
+            if parameter.is_cuda and type(parameter) is nn.Parameter and parameter.ndim == 3:
+                parameter.data = parameter.data.cpu()
+
+
+def _restore(parameter: nn.Parameter, device: torch.device, requires_grad: bool) -> None:
+    if parameter.device != device:
+        parameter.data = parameter.data.to(device)
+    if parameter.requires_grad != requires_grad:
+        parameter.requires_grad_(requires_grad)
+
+
+def _check_dtypes(model: Any, names: list[str]) -> None:
+    """An ``MoELayer`` computes in the dtype of its input, which is that of the embeddings."""
+    if not is_transformers_model(model):
+        return
+    dtype = model.get_input_embeddings().weight.dtype
+    for name in names:
+        for key, weight in model.get_submodule(name).named_parameters():
+            if "expert" in key and weight.dtype != dtype:
+                raise ValueError(
+                    f"the experts must have the model's dtype, {dtype}, got {weight.dtype} in "
+                    f"{name}.{key}; cast them, or call use_backend, which runs mixed dtypes"
+                )
 
 
 def _is_block(module: nn.Module) -> bool:
@@ -216,6 +261,7 @@ class MoEBlock(ConvertedBlock):
         self._returns_weights = block.experts.config.model_type == "gpt_oss"
         self.jitter_noise = getattr(block, "jitter_noise", 0.0)
         self.moe = layer
+        copy_record(getattr(block, self._router_name), layer.router)
         self.router_output = _passthrough_router(getattr(block, self._router_name))
         self.register_state_dict_post_hook(_to_transformers_keys)
         self.register_load_state_dict_pre_hook(_from_transformers_keys)
@@ -224,11 +270,12 @@ class MoEBlock(ConvertedBlock):
         # meta device stays unmarked, for `_initialise_weights` to find.
         for module in self.modules():
             mark_initialised(module, module is not self or not block.experts.down_proj.is_meta)
-        _guard_adapter_loading()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _guard_adapter_loading()  # this process may never have called `convert`
+    def check_adapter(self, name: str, keys: Iterable[str]) -> None:
+        # Families have renamed this block, and PEFT translates the keys of older adapters.
+        path = name.replace(".block_sparse_moe", ".mlp").rpartition("layers.")[2]
+        keys = (key.replace(".block_sparse_moe.", ".mlp.") for key in keys)
+        _check_adapter_keys(self, keys, f"layers.{path}.")
 
     def forward(
         self, hidden_states: Tensor, input_ids: Tensor | None = None
@@ -346,6 +393,13 @@ def _pass_mask_down(model: Any, blocks: list[Any]) -> None:
         layer.self_attn.register_forward_pre_hook(take, with_kwargs=True)
 
 
+def _remove_mask_hooks(model: nn.Module) -> None:
+    for module in model.modules():
+        remove_forward_pre_hooks(
+            module, lambda hook: getattr(hook, "func", None) in (_add_mask, _take_mask)
+        )
+
+
 def _add_mask(blocks: list[Any], model: nn.Module, args: Any, kwargs: Any) -> Any:
     if any(has_forward_hooks(block.moe) for block in blocks):  # only a hook can see the load
         mask = named_arguments(model.forward, args, kwargs).get("attention_mask")
@@ -355,10 +409,11 @@ def _add_mask(blocks: list[Any], model: nn.Module, args: Any, kwargs: Any) -> An
 
 
 def _take_mask(blocks: list[Any], attention: nn.Module, args: Any, kwargs: Any) -> Any:
+    for block in blocks:  # also without a mask, as an interrupted call may have left one
+        if _MASK_KEYWORD in kwargs or block.attention_mask is not None:
+            block.attention_mask = kwargs.get(_MASK_KEYWORD)
     if _MASK_KEYWORD not in kwargs:
         return None
-    for block in blocks:
-        block.attention_mask = kwargs[_MASK_KEYWORD]
     return args, {name: value for name, value in kwargs.items() if name != _MASK_KEYWORD}
 
 
@@ -378,48 +433,3 @@ def _without_padding(mask: Tensor, layer: MoELayer, args: Any, out: MoEOutput) -
         by_sequence=lambda rows: rows.unflatten(0, x.shape[:2]),
     )
     return out._replace(load=load, aux_loss=loss)
-
-
-@functools.cache
-def _guard_adapter_loading() -> None:
-    """Make PEFT and transformers check an adapter's keys before they load it on a converted model.
-
-    Both libraries first wrap the model, then read the adapter's file, and silently drop the weights
-    whose module no longer exists. Models that are not converted load as before.
-    """
-    with suppress(ImportError):  # without PEFT, nothing can load an adapter
-        from peft import PeftModel
-        from transformers.integrations.peft import PeftAdapterMixin
-
-        from_pretrained = vars(PeftModel)["from_pretrained"].__func__
-        PeftModel.from_pretrained = classmethod(_guarded(from_pretrained))  # type: ignore
-        PeftModel.load_adapter = _guarded(PeftModel.load_adapter)  # type: ignore
-        PeftAdapterMixin.load_adapter = _guarded(PeftAdapterMixin.load_adapter)  # type: ignore
-
-
-def _guarded(load: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(load)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        given = named_arguments(load, args, kwargs)
-        model = first_present(given, ("model", "self"))
-        modules = model.named_modules() if isinstance(model, nn.Module) else ()
-        if blocks := {name: each for name, each in modules if isinstance(each, MoEBlock)}:
-            # Families have renamed this block, and PEFT translates the keys of older adapters.
-            keys = [key.replace(".block_sparse_moe.", ".mlp.") for key in _adapter_keys(given)]
-            for name, block in blocks.items():
-                path = name.replace(".block_sparse_moe", ".mlp").rpartition("layers.")[2]
-                _check_adapter_keys(block, keys, f"layers.{path}.")
-        return load(*args, **kwargs)
-
-    return guarded
-
-
-def _adapter_keys(given: dict[str, Any]) -> list[str]:
-    from peft import load_peft_weights
-
-    if (path := first_present(given, ("model_id", "peft_model_id"))) is None:
-        return list(given.get("adapter_state_dict") or ())
-    options = given | (given.get("adapter_kwargs") or {})
-    hub_options = ("subfolder", "revision", "cache_dir", "token", "local_files_only")
-    where = {name: options[name] for name in hub_options if name in options}
-    return list(load_peft_weights(str(path), device="cpu", **where))

@@ -35,6 +35,7 @@ from moe_ref.backends.expert_block import run_experts
 from moe_ref.backends.table import BACKENDS
 from moe_ref.config import Activation
 from moe_ref.hf.activation_probe import ACTIVATION_SETTINGS, recognise_activation
+from moe_ref.hf.preparation import prepare
 from moe_ref.weights import ExpertWeights
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -63,9 +64,10 @@ def use_backend(model: Model, backend: str = "auto") -> Model:
     for module in model.modules():
         if "parameter_name" in vars(module) and hasattr(module, "lora_A"):  # PEFT's ParamWrapper
             _check_not_expert_parallel(module)
+    _patch_peft_lora()
+    prepare(model)
     for experts in found:
         select_experts_implementation(experts, _registered_name(backend))
-    _patch_peft_lora()
     return model
 
 

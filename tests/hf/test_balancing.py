@@ -1,6 +1,8 @@
 """Balancer and BalanceCallback, against the formulas applied to unpadded samples one by one."""
 
+import copy
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -124,15 +126,20 @@ def test_a_converted_model_counts_no_padding():
 
 
 @pytest.mark.parametrize("adapted", [False, True])
-def test_the_models_own_loss_is_not_doubled(adapted):
-    model = tiny("mixtral", output_router_logits=True)
-    model = lora(model, task_type="CAUSAL_LM") if adapted else model
-    with hf.Balancer(model, BalanceConfig(aux_loss=1.0)) as balancer:
-        model(**padded(SAMPLES))
-        with pytest.warns(UserWarning, match="its own balance loss"):
-            assert balancer.loss() == 0
-        model(**padded(SAMPLES), output_router_logits=False)
-        assert balancer.loss() > 1
+def test_an_explicit_aux_loss_replaces_the_models_own(adapted):
+    def gradients_with(aux_loss, has_own):
+        model = tiny("mixtral", output_router_logits=has_own, router_aux_loss_coef=5.0)
+        model = lora(model, task_type="CAUSAL_LM") if adapted else model
+        with hf.Balancer(model, BalanceConfig(aux_loss=aux_loss)) as balancer:
+            output = model(**padded(SAMPLES))
+            assert not has_own or output.router_logits[-1].requires_grad  # for the user's own use
+            (output.loss + balancer.loss()).backward()
+        return gradients(model)
+
+    assert_all_near(gradients_with(1.0, has_own=True), gradients_with(1.0, has_own=False))
+    for changed in (gradients_with(1.0, has_own=False), gradients_with(0.0, has_own=True)):
+        with pytest.raises(AssertionError):  # so each of the two losses does count by itself
+            assert_all_near(changed, gradients_with(0.0, has_own=False), 1e-2)
 
 
 def test_a_compiled_block():
@@ -318,16 +325,45 @@ def test_resuming_and_loading_in_stock(adapted, tmp_path):
     assert_near(stock(tokens(2, 9)).logits, whole.model(tokens(2, 9)).logits, 1e-4)
 
 
-def test_an_interrupted_run_leaves_no_second_loss_behind(tmp_path):
-    def interrupt(*args, **kwargs):
-        raise KeyboardInterrupt
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_an_interrupted_run_has_no_effect_outside_training(error, tmp_path):
+    def interrupt(*args):
+        raise error
 
     model = hf.use_backend(tiny("glm4_moe"))
-    with pytest.raises(KeyboardInterrupt):
-        trainer(model, tmp_path, more={"compute_loss_func": interrupt}).train()
+    before, loss = footprint(model), model(**padded(SAMPLES)).loss
+    with model.model.layers[1].register_forward_hook(interrupt), pytest.raises(error):
+        trainer(model, tmp_path).train()
+    assert torch.equal(copy.deepcopy(model).eval()(**padded(SAMPLES)).loss, loss)
+    assert torch.equal(model.eval()(**padded(SAMPLES)).loss, loss)
+    assert [each[1] for each in footprint(model)] == [each[1] for each in before]
     trainer(model, tmp_path).train()
     assert_all_near(model.state_dict(), trained_by_hand(tiny("glm4_moe"))[0], 1e-4)
-    assert not model._forward_hooks
+
+
+@pytest.mark.parametrize("prepare", [hf.use_backend, hf.convert])
+def test_a_loop_of_ones_own_goes_on_after_a_ctrl_c(prepare):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    model = prepare(tiny("glm4_moe"))
+    with hf.Balancer(model, BalanceConfig()) as balancer:
+        attention = model.model.layers[0].self_attn
+        with attention.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+            model(**padded(SAMPLES[:2]))
+        model(tokens(3, 4))
+        assert [load.sum() for load in balancer.step().values()] == [3 * 4 * 3] * 2
+
+
+def test_a_reporter_that_comes_first_gets_the_load_figures(tmp_path):
+    class Reporter(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            seen.update(logs)
+
+    seen, run = {}, trainer(tiny("mixtral"), tmp_path, Reporter())
+    run.add_callback(hf.BalanceCallback(CONFIG))
+    run.train()
+    assert seen["moe/max_over_mean"] > 1
 
 
 def test_what_the_callback_refuses(tmp_path):
@@ -360,23 +396,36 @@ def test_a_converted_layers_own_load_and_loss_leave_out_padding(family):
     assert_near(gradients(model)[embedding], gradients(stock)[embedding], 2e-4)
 
 
-def test_trls_sft_trainer_with_its_own_adapter(tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # or TRL reports its use
+def trl_trainer(kind, model, folder, config=CONFIG, more=None, **changes):
+    """TRL's SFT or DPO trainer on SAMPLES. The hub must be off, or TRL reports its use."""
     trl, datasets, tokenizers = map(pytest.importorskip, ("trl", "datasets", "tokenizers"))
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(48)}, "0"))
-    adapter = lora(tiny("glm4_moe"), task_type="CAUSAL_LM").peft_config["default"]
-    options = TWO_STEPS | {"per_device_train_batch_size": 2, "bf16": False}
-    run = trl.SFTTrainer(
-        hf.use_backend(tiny("glm4_moe")),
-        trl.SFTConfig(str(tmp_path), **options, router_aux_loss_coef=0),
-        train_dataset=datasets.Dataset.from_dict({"input_ids": [s.tolist() for s in SAMPLES]}),
-        processing_class=transformers.PreTrainedTokenizerFast(
-            tokenizer_object=words, pad_token="0", eos_token="0"
-        ),
-        peft_config=adapter,
-        callbacks=[hf.BalanceCallback(CONFIG)],
-    )
-    start = lora(tiny("glm4_moe"), task_type="CAUSAL_LM")
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    columns = {"input_ids": [sample.tolist() for sample in SAMPLES]}
+    if kind == "DPO":
+        texts = [" " + " ".join(map(str, ids)) + " " for ids in columns["input_ids"]]
+        columns = {"prompt": texts, "chosen": texts[::-1], "rejected": texts[1:] + texts[:1]}
+    options = TWO_STEPS | {"per_device_train_batch_size": 2, "bf16": False} | changes
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        return getattr(trl, f"{kind}Trainer")(
+            model,
+            args=getattr(trl, f"{kind}Config")(str(folder), **options),
+            train_dataset=datasets.Dataset.from_dict(columns),
+            processing_class=transformers.PreTrainedTokenizerFast(
+                tokenizer_object=words, pad_token="0", eos_token="0"
+            ),
+            callbacks=[hf.BalanceCallback(config)],
+            **more or {},
+        )
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "qwen3_moe"])
+def test_trls_sft_trainer_with_its_own_adapter(family, tmp_path):
+    """By default TRL adds Qwen's own balance loss, which must give way to the user's."""
+    sizes = {"router_aux_loss_coef": 5.0} if family == "qwen3_moe" else {}
+    start = lora(tiny(family), task_type="CAUSAL_LM")
+    more = {"peft_config": copy.deepcopy(start.peft_config["default"])}
+    run = trl_trainer("SFT", hf.use_backend(tiny(family, **sizes)), tmp_path, more=more)
     run.model.load_state_dict(start.state_dict())
     run.train()
     assert_all_near(run.model.state_dict(), trained_by_hand(start, equal_shares=True)[0], 1e-4)

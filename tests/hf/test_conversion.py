@@ -1,7 +1,9 @@
 """from_block and convert, against transformers' own eager blocks."""
 
 import copy
+import inspect
 import pickle
+import sys
 from dataclasses import replace
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from moe_ref import BalanceConfig, MoEConfig, MoELayer, RouterConfig, hf
-from tests.tiny_models import FAMILIES, assert_near, blocks, tiny, tokens, transformers
+from tests.tiny_models import FAMILIES, assert_near, blocks, footprint, tiny, tokens, transformers
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -222,3 +224,50 @@ def test_a_converted_layers_own_losses_are_not_lost_in_silence():
     layer.register_forward_hook(lambda _, args, out: losses.append(out.aux_loss))
     model(tokens(1, 3))
     assert losses[0] > 0
+
+
+@every_family
+def test_an_error_at_any_point_of_convert_leaves_the_model_as_it_was(family):
+    model, ids = tiny(family), tokens(1, 5)
+    next(iter(blocks(model).values())).experts.down_proj.requires_grad_(False)
+
+    def state():
+        parameters = [(name, id(p), p.requires_grad) for name, p in model.named_parameters()]
+        return footprint(model), list(model.modules()), parameters
+
+    def convert_until(model, last_call):
+        """Raise at the start of one of the package's calls, counted from the first change."""
+        calls = []
+
+        def on_call(frame, event, _):
+            code = frame.f_code
+            if "moe_ref" in code.co_filename and not code.co_flags & inspect.CO_GENERATOR:
+                if calls or code.co_name == "_replace_block":
+                    calls.append(code.co_name)
+                if len(calls) == last_call:
+                    raise (KeyboardInterrupt, torch.OutOfMemoryError)[last_call % 2]("injected")
+
+        tracer = sys.gettrace()
+        sys.settrace(on_call)
+        try:
+            hf.convert(model)
+        finally:
+            sys.settrace(tracer)
+        return len(calls)
+
+    logits, before, count = model(ids).logits, state(), convert_until(tiny(family), -1)
+    for last_call in (*range(1, count, count // 10), count - 1, count):
+        with pytest.raises((KeyboardInterrupt, RuntimeError), match="injected"):
+            convert_until(model, last_call)
+        assert state() == before and torch.equal(model(ids).logits, logits)
+    assert_near(hf.convert(model)(ids).logits, logits)
+
+
+@every_family
+def test_experts_of_another_dtype_are_refused_by_convert_and_run_on_the_backend(family):
+    model = tiny(family).bfloat16()
+    list(blocks(model).values())[-1].experts.float()
+    with pytest.raises(ValueError, match=r"model's dtype, torch\.bfloat16, got torch\.float32"):
+        hf.convert(model)
+    assert not any(isinstance(module, MoELayer) for module in model.modules())
+    assert hf.use_backend(model)(tokens(1, 4)).logits.dtype == torch.bfloat16

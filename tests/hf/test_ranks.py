@@ -60,6 +60,10 @@ def loaded_sharded(folder, name, **sizes):
     run = trainer(hf.use_backend(load(folder / "start", **sizes)), folder / name, per_device=1)
     run.train()
     run.save_model()
+    torch.distributed.barrier()
+    again = trainer(hf.use_backend(load(folder / "start", **sizes)), folder / "again")
+    again._load_from_checkpoint(str(folder / name))  # as load_best_model_at_end does
+    assert_all_near(gathered(again.model), gathered(run.model), 0)
 
     whole, resumed = (hf.use_backend(load(folder / "start", **sizes)) for _ in range(2))
     first, second = (torch.optim.AdamW(m.parameters(), foreach=False) for m in (whole, resumed))
@@ -85,6 +89,8 @@ def adapters_under_fsdp(folder):
     model.save_pretrained(
         folder / "own loop", state_dict=gathered(model), is_main_process=rank == 0
     )
+    with model.disable_adapter():
+        assert_near(model(IDS).logits, tiny(FAMILY)(IDS).logits)
 
 
 def gathered(model):
