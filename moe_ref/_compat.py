@@ -74,13 +74,17 @@ def map_instances(kind: Any, function: Callable[[Any], Any], value: Any) -> Any:
     return tree_map_only(kind, function, value)
 
 
-def tensor_without_data(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+def tensor_without_data(
+    kind: Any, shape: Any, dtype: Any, device: Any, strides: Any = None, offset: Any = None
+) -> Any:
     """An instance of a tensor subclass whose ``__torch_dispatch__`` does all the work."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+    return Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)
 
 
 def writes_to(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors among its arguments that an ATen operator changes."""
+    """The tensors among its arguments that an ATen operator or a collective changes."""
+    if operator.namespace == "c10d" and operator._opname.endswith("_"):
+        return tensors_in(args[0])  # Their schemas do not declare it.
     declared = operator._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
     return tensors_in(

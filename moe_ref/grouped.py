@@ -25,6 +25,7 @@ from moe_ref._tensors import (
 from moe_ref.activations import ActivationLike, read_activation
 from moe_ref.weights.expert_weights import ExpertWeights, Matmul, check_projection, project
 from moe_ref.weights.formats import FORMATS
+from moe_ref.weights.parameter import as_projection
 from moe_ref.weights.quantized import Quantized, matrix_of
 
 __all__ = ["grouped_linear", "grouped_mlp"]
@@ -54,6 +55,7 @@ def grouped_linear(
     """
     check_tensor("rows", rows, ("R", "D"), FLOATS)
     dtypes = weight_dtypes(rows)
+    weight = as_projection(weight)
     check_projection("weight", weight, ("E", "N", rows.shape[1]), dtypes, rows.device)
     if bias is not None:
         check_tensor("bias", bias, weight.shape[:2], dtypes, rows.device)
@@ -231,7 +233,7 @@ def _quantized_matmul(
     grouped_mm: bool,
     backward: bool,  # rows @ weight, and not rows @ weight.T
 ) -> Tensor:
-    weight = Quantized(format, codes, scales, (height, width), row_scales)
+    weight = Quantized(format, codes, scales, (height, width), row_scales, _trusted=True)
     if grouped_mm:
         stack = weight.dequantize(rows.dtype)
         return native_matmul(rows, stack.mT if backward else stack, group_sizes).contiguous()

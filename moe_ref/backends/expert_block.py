@@ -7,6 +7,7 @@ from moe_ref._tensors import FLOATS, INTEGERS, check_expert_ids, check_tensor
 from moe_ref.activations import ActivationLike, read_activation
 from moe_ref.backends.table import BACKENDS, expert_block
 from moe_ref.weights import ExpertWeights, Projection
+from moe_ref.weights.parameter import as_projection
 
 
 def apply_experts(
@@ -47,9 +48,8 @@ def apply_experts(
     """
     check_choice("backend", backend, BACKENDS)
     activation = read_activation(activation, interleaved)
-    experts = ExpertWeights(
-        gate_up_proj, down_proj, gate_up_bias, down_bias, activation, interleaved
-    )
+    gate_up, down = as_projection(gate_up_proj), as_projection(down_proj)
+    experts = ExpertWeights(gate_up, down, gate_up_bias, down_bias, activation, interleaved)
     check_slots(x, expert_ids, weights)
     experts.check(x, out_size=x.shape[1])
     if validate:

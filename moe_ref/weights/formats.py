@@ -66,7 +66,10 @@ def nvfp4_scales(largest: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def int4_scales(largest: Tensor) -> tuple[Tensor, None]:
-    return (largest / 7.5).bfloat16(), None
+    """The code -8 stands for more than the block's largest, which must not overflow its dtype."""
+    fp16, bf16 = torch.finfo(torch.float16).max, torch.finfo(torch.bfloat16).max
+    limit = torch.where(largest <= fp16, 8160, bf16 / 8)  # 8160 is the last bf16 below fp16 / 8
+    return (largest / 7.5).minimum(limit).bfloat16(), None
 
 
 class Format(NamedTuple):

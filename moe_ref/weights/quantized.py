@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_ref._checks import check_choice, check_int
+from moe_ref._compat import assert_on_device
 from moe_ref._tensors import FLOATS, check_tensor, values_are_readable
 from moe_ref.weights.formats import E4M3, E8M0, FORMATS
 
@@ -21,6 +22,7 @@ class Quantized:
     :func:`~moe_ref.apply_experts` takes it for either projection, on every backend, and
     dequantises it to the dtype in which the experts run. Gradients flow through it, never into it.
     :func:`quantize` makes one; build it yourself to wrap tensors that are already quantised.
+    That checks that every code and scale is finite, so build it once and not for each call.
 
     Args:
         format: ``"fp8_block"``, ``"fp8_row"``, ``"mxfp4"``, ``"nvfp4"`` or ``"int4"``.
@@ -57,6 +59,8 @@ class Quantized:
         for name in ("codes", "scales", "row_scales"):
             if (tensor := getattr(self, name)) is not None and tensor.requires_grad:
                 object.__setattr__(self, name, tensor.detach())
+            if tensor is not None and tensor.is_floating_point() and tensor.numel():
+                _check_finite(name, tensor)
 
     @property
     def shape(self) -> torch.Size:
@@ -83,7 +87,7 @@ class Quantized:
         """The same weights on ``device``."""
         codes, scales = self.codes.to(device=device), self.scales.to(device=device)
         row_scales = None if self.row_scales is None else self.row_scales.to(device=device)
-        return replace(self, codes=codes, scales=scales, row_scales=row_scales)
+        return replace(self, codes=codes, scales=scales, row_scales=row_scales, _trusted=True)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weights that this stands for. They are formed in fp32, and then rounded once."""
@@ -123,7 +127,8 @@ def quantize(weight: Tensor, format: str) -> Quantized:
     each = [_quantize_matrix(matrix.float(), format, block) for matrix in weight.detach()]
     codes, scales, row_scales = zip(*each, strict=True)
     stacked_rows = None if row_scales[0] is None else torch.stack(row_scales)
-    return Quantized(format, torch.stack(codes), torch.stack(scales), block, stacked_rows)
+    parts = (torch.stack(codes), torch.stack(scales), block, stacked_rows)
+    return Quantized(format, *parts, _trusted=True)
 
 
 def _quantize_matrix(
@@ -144,6 +149,21 @@ def _spread(scales: Tensor, block: tuple[int, int], shape: torch.Size) -> Tensor
     """Each weight's scale, in fp32."""
     rows = scales.float().repeat_interleave(block[0], dim=0)[: shape[0]]
     return rows.repeat_interleave(block[1], dim=1)[:, : shape[1]]
+
+
+def _check_finite(name: str, tensor: Tensor) -> None:
+    """The kernels decode 8-bit floats with integer operations, and would read a NaN as a number."""
+    if tensor.element_size() > 1:
+        is_finite = tensor.isfinite().all()
+    else:  # The byte 0xFF is NaN in both dtypes, and 0x7F is NaN in E4M3. `max` makes no copy.
+        is_finite = tensor.view(torch.uint8).max() < 0xFF
+        if tensor.dtype == E4M3:
+            is_finite = is_finite & (tensor.view(torch.int8).max() < 0x7F)
+    message = f"{name} must be finite, got a NaN or an infinity"
+    if not values_are_readable(tensor):
+        assert_on_device(is_finite, message)
+    elif not is_finite:
+        raise ValueError(message)
 
 
 def _check_block(block: tuple[int, int]) -> tuple[int, int]:
