@@ -35,6 +35,7 @@ from moe_ref.backends.expert_block import run_experts
 from moe_ref.backends.table import BACKENDS
 from moe_ref.config import Activation
 from moe_ref.hf.activation_probe import ACTIVATION_SETTINGS, recognise_activation
+from moe_ref.hf.merging import guard_peft_merges
 from moe_ref.hf.preparation import prepare
 from moe_ref.weights import ExpertWeights
 
@@ -165,6 +166,7 @@ def _patch_peft_lora() -> None:
     This patches the class ``ParamWrapper`` itself, because adapters may be added later. For any
     other module, the patched method calls the original.
     """
+    guard_peft_merges()
     try:
         from peft.tuners.lora import layer as lora_layers
     except ImportError:

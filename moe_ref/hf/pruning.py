@@ -17,6 +17,7 @@ from moe_ref._models.search import find_layers
 from moe_ref._models.tracking import Tracker
 from moe_ref._models.transformers_block import TransformersLayer, is_sharded
 from moe_ref._tensors import at_least_fp32
+from moe_ref.hf.undo import all_or_nothing, copy_configs
 from moe_ref.weights.parameter import PackedWeight
 
 _COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -29,7 +30,8 @@ def prune(
 
     The router's rows, the biases and the config shrink too, so ``save_pretrained`` then writes an
     ordinary checkpoint. Where routing is limited to groups, every group keeps the same number of
-    experts. If this raises, the model is unchanged.
+    experts. If this raises, even for a Ctrl-C or a lack of memory, the model is unchanged. The
+    pruned model gets a config object of its own, so a model that shared the old one is unaffected.
 
     Args:
         model: Not sharded, offloaded, quantised or converted, and with no adapters. Hash routing
@@ -138,23 +140,37 @@ def _cut(model: Any, layers: list[RoutedLayer], kept: dict[str, Tensor], count: 
     Only a family's constructor knows everything that depends on the number of experts. So we build
     the model on the meta device with the old and the new number, and change whatever differs.
     """
-    copies: dict[int, Any] = {}
-    old_config, new_config = copy.deepcopy(model.config), copy.deepcopy(model.config, copies)
-    configs, num_experts = [layer.experts.config for layer in layers], layers[0].num_experts
-    _set_count([copies.get(id(config)) for config in configs], num_experts, count)
-    with torch.device("meta"):
-        old, new = type(model)(old_config), type(model)(new_config)
+    with all_or_nothing(model) as undo:
+        old_config = copy.deepcopy(model.config)
+        copy_configs(model)
+        _set_count([layer.experts.config for layer in layers], layers[0].num_experts, count)
+        with torch.device("meta"):
+            old, new = type(model)(old_config), type(model)(copy.deepcopy(model.config))
+        for name, tensor, axis in _find_cuts(model, new, layers, count):
+            _keep_rows(tensor, axis, kept[name], undo)
+        for path, module in old.named_modules():
+            before, after = vars(module), vars(new.get_submodule(path))
+            changed = [k for k in before if type(before[k]) is int and before[k] != after[k]]
+            vars(model.get_submodule(path)).update({key: after[key] for key in changed})
 
-    cuts = _find_cuts(model, new, layers, count)
 
-    for name, tensor, axis in cuts:
-        tensor.grad = None
-        tensor.data = tensor.data.index_select(axis, kept[name].to(tensor.device))
-    for path, module in old.named_modules():
-        before, after = vars(module), vars(new.get_submodule(path))
-        changed = [key for key in before if type(before[key]) is int and before[key] != after[key]]
-        vars(model.get_submodule(path)).update({key: after[key] for key in changed})
-    _set_count(configs, num_experts, count)
+def _keep_rows(tensor: Tensor, axis: int, kept: Tensor, undo: ExitStack) -> None:
+    """Shrink a tensor. Only the dropped rows wait in host memory, so no second model is held."""
+    everyone, grad = torch.arange(tensor.shape[axis], device="cpu"), tensor.grad
+    dropped = everyone[~torch.isin(everyone, kept)]
+    rows, shape = tensor.data.index_select(axis, dropped.to(tensor.device)).cpu(), tensor.shape
+
+    def restore() -> None:
+        if tensor.shape != shape:
+            whole = rows.new_empty(shape).index_copy_(axis, dropped, rows)
+            whole.index_copy_(axis, kept, tensor.data.cpu())
+            device, tensor.data = tensor.device, tensor.new_empty(0)  # to make room on a GPU
+            tensor.data = whole.to(device)
+        tensor.grad = grad
+
+    undo.callback(restore)
+    tensor.grad = None
+    tensor.data = tensor.data.index_select(axis, kept.to(tensor.device))
 
 
 def _set_count(configs: list[Any], before: int, after: int) -> None:

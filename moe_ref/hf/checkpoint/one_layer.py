@@ -19,6 +19,7 @@ from moe_ref.hf.checkpoint.block_state import (
     read_experts,
 )
 from moe_ref.hf.checkpoint.source import CheckpointFiles, Source
+from moe_ref.hf.merging import guard_peft_merges
 from moe_ref.layer import MoELayer
 from moe_ref.presets.families import FAMILIES, family_config, text_model_keys
 from moe_ref.weights.parameter import PackedWeight
@@ -67,6 +68,7 @@ def load_layer(
     for name, weight in state.items():
         if isinstance(weight, PackedWeight):
             layer.get_parameter(name).requires_grad_(False)
+            guard_peft_merges()
     fill(layer, state)
     return layer.to(device=device, dtype=dtype)
 

@@ -47,7 +47,7 @@ def dequantize_last_layer(model):
     if len(layers) > 1:
         experts = model.get_submodule(list(layers)[-1])
         for name, weight in quantized_in(experts).items():
-            setattr(experts, name, torch.nn.Parameter(weight.dequantized()))
+            setattr(experts, name, torch.nn.Parameter(weight.dequantize()))
 
 
 def save_and_compare(model, expected, folder):

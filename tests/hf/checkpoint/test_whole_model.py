@@ -233,7 +233,7 @@ def test_adapters_train_without_dequantising_a_weight_and_load_in_stock(
 ):
     device = "cuda" if backend == "triton" else "cpu"
     model, expected = both(tmp_path, family, "nvfp4", backend=backend, device=device)
-    monkeypatch.delattr(PackedWeight, "dequantized")
+    monkeypatch.setattr(PackedWeight, "dequantize", None)
     model = lora(model.train()).to(device)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.save_pretrained(tmp_path / "adapter")
@@ -242,7 +242,7 @@ def test_adapters_train_without_dequantising_a_weight_and_load_in_stock(
     for each in (model, expected.to(device)):
         each(IDS.to(device), labels=IDS.to(device)).loss.backward()
     assert_all_near(gradients(model), gradients(expected), 1e-4)
-    with pytest.raises(RuntimeError, match="packed experts are frozen"):
+    with pytest.raises(RuntimeError, match="cannot merge an adapter into the quantised"):
         model.merge_and_unload()
 
 
@@ -260,9 +260,9 @@ def test_a_cast_or_a_copy_leaves_every_scale_as_it_is(format):
     other.weight = frozen(quantize(torch.ones(2, 6, 32), format), torch.float32, transposed=True)
     other.load_state_dict(module.state_dict())
     other.weight.copy_(packed.dequantize().mT)  # as DDP does, with the values that it has
-    with pytest.raises(RuntimeError, match="packed experts are frozen"):
+    with pytest.raises(RuntimeError, match="quantised experts are frozen"):
         other.weight.copy_(torch.ones(2, 32, 6))
-    with pytest.raises(RuntimeError, match="packed experts are frozen"):
+    with pytest.raises(RuntimeError, match="quantised experts are frozen"):
         other.weight.data = torch.ones(2, 32, 6)
     other.weight.data = other.weight.data.double()  # as PEFT prepares a quantised model
     assert other.weight.equal(packed.dequantize().mT.double())
