@@ -65,13 +65,14 @@ def _adapter_names(method: str, *args: Any, **kwargs: Any) -> list[str] | None:
 
 def _refuse_quantized(layers: list[Any], adapters: list[str] | None) -> None:
     for layer in layers:
-        if hasattr(layer, "parameter_name") and is_quantized(layer.get_param()):
-            if any(name in layer.lora_A for name in adapters or layer.active_adapters):
-                raise RuntimeError(
-                    f"cannot merge an adapter into the quantised {layer.parameter_name}, because "
-                    "rounding to its format would lose much of the adapter; call "
-                    "model.dequantize() first, or load the model unquantised. Nothing was changed"
-                )
+        if not hasattr(layer, "parameter_name") or not is_quantized(layer.get_param()):
+            continue
+        if any(name in layer.lora_A for name in adapters or layer.active_adapters):
+            raise RuntimeError(
+                f"cannot merge an adapter into the quantised {layer.parameter_name}, because "
+                "rounding to its format would lose much of the adapter; call "
+                "model.dequantize() first, or load the model unquantised. Nothing was changed"
+            )
 
 
 @contextmanager

@@ -58,6 +58,7 @@ def test_a_view_dequantises_nothing_until_it_is_read_and_cannot_be_written(
             write(view)
 
 
+@pytest.mark.filterwarnings("ignore:This overload of")
 @pytest.mark.parametrize("take", [lambda w: w, lambda w: w[1]])
 def test_no_in_place_method_is_lost(take):
     refused = set()
