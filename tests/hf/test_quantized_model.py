@@ -33,11 +33,14 @@ def quantized(model):
     """What `load_model` makes of it, without the time that the files take."""
     if not has_experts_interface(model):
         pytest.skip("its experts cannot be quantised")
+    made = {}  # Diffusion Gemma ties its experts.
     for experts in [each for each in model.modules() if "has_gate" in vars(each)]:
         for name in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"):
             weight, turned = getattr(experts, name), experts.is_transposed
-            weight = quantize(weight.mT if turned else weight, "nvfp4")
-            setattr(experts, name, frozen(weight, torch.float32, turned))
+            if weight not in made:
+                values = quantize(weight.mT if turned else weight, "nvfp4")
+                made[weight] = frozen(values, torch.float32, turned)
+            setattr(experts, name, made[weight])
     model.hf_quantizer = ExpertsQuantizer()
     return hf.use_backend(model)
 
@@ -69,9 +72,11 @@ CALLS = {
 ELSEWHERE = {"cuda", "xpu", "ipu", "mtia", "compile", "dequantize", "requires_grad_", "forward"}
 ELSEWHERE |= {"generate", "kernelize"}
 # These need an argument. They deal with hooks, names, settings, adapters or files.
-TAKE_NO_WEIGHT = ("register_", "get_", "set_", "add_", "from_", "create_", "warn_", "delete_")
-TAKE_NO_WEIGHT += ("load_adapter", "enable_peft", "save_pretrained", "push_to_hub", "smart_apply")
-TAKE_NO_WEIGHT += ("retrieve_", "invert_", "floating_point_ops", "estimate_", "mark_tied")
+NOT_CALLED = ("register_", "get_", "set_", "add_", "from_", "create_", "warn_", "delete_")
+NOT_CALLED += ("load_adapter", "enable_peft", "save_pretrained", "push_to_hub", "smart_apply")
+NOT_CALLED += ("retrieve_", "invert_", "floating_point_ops", "estimate_", "mark_tied")
+NOT_CALLED += ("barrier_", "should_save_", "resize_position_embeddings")
+NOT_CALLED += ("gather_sharded_state_dict_for_save", "save_distributed_checkpoint")
 
 
 def public_methods():
@@ -87,7 +92,7 @@ METHODS = dict(public_methods())
 
 def test_a_new_method_is_noticed():
     unknown = [name for name, needs in METHODS.items() if needs and name not in CALLS]
-    assert [name for name in unknown if not name.startswith(TAKE_NO_WEIGHT)] == []
+    assert [name for name in unknown if not name.startswith(NOT_CALLED)] == []
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -122,6 +127,12 @@ def test_shared_memory_holds_the_codes(loaded):
     expected = loaded(IDS).logits.detach()
     weight = loaded.share_memory().model.layers[0].mlp.experts.down_proj
     assert weight.is_shared() and weight.codes.is_shared() and loaded(IDS).logits.equal(expected)
+
+
+def test_a_converted_model_stays_quantised(loaded):
+    expected = loaded(IDS).logits
+    assert_near(hf.convert(loaded)(IDS).logits, expected)
+    assert len(codes(loaded)) == 4
 
 
 def test_a_dequantised_model_takes_a_merge_and_loads_in_stock(loaded, tmp_path):

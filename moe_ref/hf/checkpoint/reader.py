@@ -118,7 +118,7 @@ def read_stack(
 
 def read_weight(source: Source, key: str, shape: Sequence[int] | None = None) -> Tensor | Quantized:
     """Read one matrix or stack, of ``shape`` if given. A quantised matrix is a stack of one."""
-    if f"{key}_packed" not in source.unread and source.peek(key).element_size() > 1:
+    if f"{key}_packed" not in source.unread and source.peek(key).dtype.itemsize > 1:
         return source.take(shape, key)
     return _QuantizedParts(source, key, shape).read()
 
@@ -140,7 +140,7 @@ def list_weights(source: Source) -> tuple[set[str], set[str]]:
     for key in source.unread:
         if key.endswith((".weight_packed", "_proj_blocks")):
             quantized.add(key.rpartition("_")[0])
-        elif key.endswith((".weight", "_proj")) and source.peek(key).element_size() == 1:
+        elif key.endswith((".weight", "_proj")) and source.peek(key).dtype.itemsize == 1:
             quantized.add(key)
     parts = {f"{key}_{part}" for key in quantized for part in _OTHER_PARTS}
     parts |= {scale for key in quantized for scale in _scale_keys(key)}
