@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_ref._compat import experts_implementation
+from moe_ref._models.hooks import named_arguments
 from moe_ref._models.transformers_block import is_interface_experts, is_sharded
 from moe_ref.hf.undo import all_or_nothing, ctrl_c_deferred
 from moe_ref.weights.parameter import is_quantized
@@ -38,7 +39,8 @@ def guard_peft_merges() -> None:
                 return original(tuner, *args, **kwargs)
             layers = [each for each in tuner.modules() if isinstance(each, BaseTunerLayer)]
             if name != "unload":
-                _refuse_quantized(layers, _adapter_names(name, *args, **kwargs))
+                given = named_arguments(original, (tuner, *args), kwargs)
+                _refuse_quantized(layers, given.get("adapter_names"))
             if any(each.is_meta for each in tuner.parameters()):
                 # PEFT merges offloaded weights inside accelerate's store, which we cannot restore.
                 return original(tuner, *args, **kwargs)
@@ -56,11 +58,6 @@ def _is_ours(model: nn.Module) -> bool:
     experts = filter(is_interface_experts, model.modules())
     on_our_backend = any(str(experts_implementation(e)).startswith("moe_ref") for e in experts)
     return on_our_backend or any(map(is_quantized, model.parameters()))
-
-
-def _adapter_names(method: str, *args: Any, **kwargs: Any) -> list[str] | None:
-    place = {"merge_adapter": 0, "merge_and_unload": 2}[method]
-    return args[place] if place < len(args) else kwargs.get("adapter_names")
 
 
 def _refuse_quantized(layers: list[Any], adapters: list[str] | None) -> None:

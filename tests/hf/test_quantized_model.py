@@ -46,7 +46,8 @@ def quantized(model):
 
 
 def codes(model):
-    return {n: p.codes.clone() for n, p in model.named_parameters() if isinstance(p, PackedWeight)}
+    parameters = model.named_parameters(remove_duplicate=False)
+    return {name: p.codes.clone() for name, p in parameters if isinstance(p, PackedWeight)}
 
 
 @pytest.fixture
@@ -132,7 +133,7 @@ def test_shared_memory_holds_the_codes(loaded):
 def test_a_converted_model_stays_quantised(loaded):
     expected = loaded(IDS).logits
     assert_near(hf.convert(loaded)(IDS).logits, expected)
-    assert len(codes(loaded)) == 4
+    assert len([weight for weight in loaded.parameters() if is_quantized(weight)]) == 4
 
 
 def test_a_dequantised_model_takes_a_merge_and_loads_in_stock(loaded, tmp_path):

@@ -177,4 +177,7 @@ def write_block(state: State, router: str, shared: str, scheme: str) -> State:
 
 def fill(layer: torch.nn.Module, state: State) -> None:
     """Give a layer that was built on the meta device these tensors, without copying them."""
+    for name, weight in state.items():
+        if isinstance(weight, PackedWeight):
+            layer.get_parameter(name).requires_grad_(False)
     layer.load_state_dict({key: value.contiguous() for key, value in state.items()}, assign=True)

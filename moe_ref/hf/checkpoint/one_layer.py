@@ -65,10 +65,8 @@ def load_layer(
     source, config, scheme = _open_block(checkpoint, prefix, config, scheme)
     state = read_block(source, config, scheme, dtype or _router_dtype(source))
     layer = MoELayer(config, backend, device="meta", dtype=dtype)
-    for name, weight in state.items():
-        if isinstance(weight, PackedWeight):
-            layer.get_parameter(name).requires_grad_(False)
-            guard_peft_merges()
+    if any(isinstance(weight, PackedWeight) for weight in state.values()):
+        guard_peft_merges()
     fill(layer, state)
     return layer.to(device=device, dtype=dtype)
 
