@@ -118,7 +118,8 @@ class Balancer:
             dist.all_reduce(total, group=self._group)
         totals = total.split([len(load) for load in counts])
         loads = {layer.name: load for layer, load in zip(self._layers, totals, strict=True)}
-        self._prepare_biases()  # another adapter may have become active
+        if self._biases.need_preparing():
+            self._prepare_biases()
         self._biases.update(loads, self._config.bias_rate)
         return loads
 

@@ -207,14 +207,23 @@ class SelectionBiases:
 
     def __init__(self, model: nn.Module, layers: list[RoutedLayer]) -> None:
         self.model, self.layers = model, layers
+        self._recorded: list[Bias] = []
+        self._prepared_for: object = None
+
+    def _owners(self) -> object:
+        return adapters_in_force(self.model), [bias.record.in_router for bias in self._recorded]
+
+    def need_preparing(self) -> bool:
+        """Whether the adapters changed since :meth:`prepare`, which is too slow for every step."""
+        return any(layer.selection_biases() for layer in self.layers) and (
+            self._owners() != self._prepared_for
+        )
 
     def in_use(self) -> dict[str, list[Tensor]]:
         """Each layer's biases, without those of PEFT's idle copies of its router."""
-        idle = {id(tensor) for tensor in _idle_copies(self.model)}
-        return {
-            layer.name: [bias for bias in layer.selection_biases() if id(bias) not in idle]
-            for layer in self.layers
-        }
+        found = {layer.name: layer.selection_biases() for layer in self.layers}
+        idle = set(map(id, _idle_copies(self.model))) if any(found.values()) else set()
+        return {name: [b for b in biases if id(b) not in idle] for name, biases in found.items()}
 
     def of_base_model(self) -> list[Bias]:
         """The biases in use that the adapter in force has no values of its own for."""
@@ -244,6 +253,8 @@ class SelectionBiases:
                 bias.switch(adapters)
         for tensor in narrow:
             tensor.data = tensor.data.float()
+        self._recorded = recorded_biases(self.model)
+        self._prepared_for = self._owners()
 
     @torch.no_grad()
     def update(self, loads: dict[str, Tensor], rate: float) -> None:
@@ -270,9 +281,7 @@ def _idle_copies(model: nn.Module) -> Iterable[Tensor]:
     """The tensors that do not run now, in the wrappers of PEFT's ``modules_to_save``."""
     wrapper: Any
     for wrapper in model.modules():
-        if "original_module" in dict(wrapper.named_children()) and hasattr(
-            wrapper, "modules_to_save"
-        ):
+        if type(wrapper).__name__ == "ModulesToSaveWrapper":
             copies = {None: wrapper.original_module, **wrapper.modules_to_save}
             active = [] if wrapper.disable_adapters else wrapper.active_adapters
             del copies[next((name for name in active if name in copies), None)]

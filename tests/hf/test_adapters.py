@@ -220,6 +220,24 @@ def test_each_of_several_adapters_has_its_own_biases(prepare, tmp_path):
     assert_near(logits(balance(lora(merged, **ATTENTION)).unload()), expected["default"], 1e-4)
 
 
+def test_each_update_goes_to_the_adapter_that_is_active_then():
+    model = lora(tiny(FAMILY), **ATTENTION)
+    model.add_adapter("other", lora_config(**ATTENTION))
+    start, seen = copy.deepcopy(biases(model)), {}
+    with hf.Balancer(model, BalanceConfig(bias_rate=0.3)) as balancer:
+        for name in ("default", "other"):
+            model.set_adapter(name)
+            before = logits(model)
+            model(IDS)
+            balancer.step()
+            seen[name] = logits(model)
+            assert not torch.equal(seen[name], before)
+    model.set_adapter("default")
+    assert torch.equal(logits(model), seen["default"])
+    with model.disable_adapter():
+        torch.testing.assert_close(biases(model), start, rtol=0, atol=0)
+
+
 def test_pefts_state_dict_functions_carry_the_biases():
     model, other = balance(lora(tiny(FAMILY))), lora(hf.use_backend(tiny(FAMILY)), seed=5)
     peft.set_peft_model_state_dict(other, peft.get_peft_model_state_dict(model))
