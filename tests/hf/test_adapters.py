@@ -3,6 +3,7 @@
 import copy
 import errno
 import functools
+import inspect
 import os
 import pickle
 import re
@@ -264,7 +265,11 @@ def test_a_router_that_is_trained_too(family, options, tmp_path):
     assert_near(logits(peft.PeftModel.from_pretrained(tiny(family), tmp_path)), trained, 1e-4)
     loaded = peft.PeftModel.from_pretrained(hf.use_backend(tiny(family)), tmp_path)
     (native := hf.use_backend(tiny(family))).load_adapter(str(tmp_path))
-    assert torch.equal(logits(loaded), trained) and torch.equal(logits(native), trained)
+    assert torch.equal(logits(loaded), trained)
+    # In transformers 5.17, load_adapter leaves out every module of `modules_to_save`.
+    loads_copies = "adapter_state_dict_load_map" in inspect.getsource(native.load_adapter)
+    if loads_copies or "modules_to_save" not in options:
+        assert torch.equal(logits(native), trained)
     with model.disable_adapter():
         assert torch.equal(logits(model), base)
     assert torch.equal(logits(loaded.unload()), base)
