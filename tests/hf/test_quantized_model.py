@@ -7,10 +7,11 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from moe_ref import hf
 from moe_ref.hf.checkpoint.quantizer import ExpertsQuantizer
-from moe_ref.parallel import run_ranks
+from moe_ref.parallel import run_ranks, shard_experts
 from moe_ref.weights import quantize
 from moe_ref.weights.parameter import PackedWeight, frozen, is_quantized
 from tests.tiny_models import (
@@ -52,7 +53,7 @@ def codes(model):
 
 @pytest.fixture
 def loaded(tmp_path):
-    tiny("mixtral").save_pretrained(tmp_path / "source")
+    tiny("mixtral", intermediate_size=32).save_pretrained(tmp_path / "source")
     return hf.load_model(tmp_path / "source", "nvfp4")
 
 
@@ -192,7 +193,8 @@ def test_dpo_with_a_copy_as_its_reference_starts_with_no_margin(loaded, tmp_path
     assert len(codes(trainer.ref_model)) == len(codes(loaded)) == 4
 
 
-def test_fully_shard_and_ddp_keep_the_experts_quantised_and_match_one_process(loaded, tmp_path):
+def test_sharding_and_ddp_keep_the_experts_quantised_and_match_one_process(loaded, tmp_path):
+    loaded.save_pretrained(tmp_path / "quantised")
     model, source = lora(loaded), tmp_path / "source"
     model(IDS, labels=IDS).loss.backward()
 
@@ -207,6 +209,12 @@ def test_fully_shard_and_ddp_keep_the_experts_quantised_and_match_one_process(lo
             each(IDS, labels=IDS).loss.backward()
         shards = [p.to_local() for p in sharded.parameters() if is_quantized(p)]
         assert [len(shard.codes) for shard in shards] == [4] * 4 and len(codes(replica)) == 4
+
+        layer = hf.load_layer(tmp_path / "quantised", "model.layers.0.block_sparse_moe")
+        whole = layer(x := torch.ones(3, 32).cumsum(1).sin()).output
+        shard_experts(layer, init_device_mesh("cpu", (ranks,)))
+        assert is_quantized(layer.experts.down_proj)
+        assert_near(layer(x).output, whole)
 
         sent = frozen(quantize(torch.full((3, 2, 16), 1.0 + rank), "nvfp4"), torch.float32)
         torch.distributed.broadcast(sent, src=1)
