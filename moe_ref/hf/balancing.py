@@ -56,6 +56,13 @@ class Balancer:
                     f"{layer.name!r} must have no losses in its own config, as they would count "
                     f"twice or not at all, got {layer.module.config.balance}"
                 )
+        # The default rate passes, so that one script can serve families with and without biases.
+        has_biases = any(layer.selection_biases() for layer in self._layers)
+        if not has_biases and config.bias_rate not in (0, BalanceConfig().bias_rate):
+            raise ValueError(
+                f"bias_rate={config.bias_rate} would do nothing, because this model has no "
+                "selection biases; leave it out, and balance with aux_loss"
+            )
         self._model, self._config, self._group = model, config, group
         self._tracker = Tracker(model, self._layers)
         self._biases = SelectionBiases(model, self._layers if config.bias_rate else [])

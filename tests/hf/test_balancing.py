@@ -366,6 +366,13 @@ def test_a_reporter_that_comes_first_gets_the_load_figures(tmp_path):
     assert seen["moe/max_over_mean"] > 1
 
 
+def test_a_bias_rate_for_a_model_without_biases_is_refused():
+    model = tiny("qwen3_moe")
+    hf.Balancer(model, BalanceConfig(bias_rate=1e-3))
+    with pytest.raises(ValueError, match=r"bias_rate=0\.01 would do nothing, because this model"):
+        hf.Balancer(model, BalanceConfig(bias_rate=0.01))
+
+
 def test_what_the_callback_refuses(tmp_path):
     run = trainer(tiny("mixtral"), tmp_path)
     callback, given = hf.BalanceCallback(CONFIG), {"model": run.model, "optimizer": None}

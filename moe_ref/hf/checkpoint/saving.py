@@ -11,9 +11,6 @@ import copy
 import functools
 import inspect
 import re
-import shutil
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +23,18 @@ _MTP_SETTING = re.compile(r"num_nextn_predict_layers|num_mtp_\w+|mtp_num_\w*laye
 
 
 class _Origin:
-    """Marks a model as ours. Unpickling it in another process wraps the methods there too."""
+    """Marks a model as ours. Unpickling it in another process wraps the method there too."""
 
     def __init__(self, folder: Path, left_out: list[str]) -> None:
         self.folder, self.left_out = folder, left_out
-        _wrap_save_methods()
+        _wrap_save_pretrained()
 
     def __reduce__(self) -> tuple[type, tuple[Path, list[str]]]:
         return _Origin, (self.folder, self.left_out)
 
 
 def save_safely(model: Any, folder: Path, left_out: list[str]) -> None:
-    """From now on, save ``model``, the models inside it and its adapters as described above.
+    """From now on, save ``model`` and the models inside it as described above.
 
     ``left_out`` names the parts of the checkpoint in ``folder`` that the model lacks.
     """
@@ -48,34 +45,19 @@ def save_safely(model: Any, folder: Path, left_out: list[str]) -> None:
 
 
 @functools.cache
-def _wrap_save_methods() -> None:
-    _wrap(import_extra("transformers").PreTrainedModel, _save_model)
-    with suppress(ImportError):
-        _wrap(import_extra("peft").PeftModel, _save_adapter)
-
-
-def _wrap(kind: Any, replacement: Callable[..., None]) -> None:
+def _wrap_save_pretrained() -> None:
+    kind = import_extra("transformers").PreTrainedModel
     original = kind.save_pretrained
     _, _, *option_names = inspect.signature(original).parameters
 
     @functools.wraps(original)
     def save_pretrained(self: Any, save_directory: Any, *args: Any, **options: Any) -> Any:
-        if not hasattr(self, "_moe_ref_origin"):  # a PeftModel asks its base model
+        if not hasattr(self, "_moe_ref_origin"):
             return original(self, save_directory, *args, **options)
         options |= dict(zip(option_names, args, strict=False))
-        return replacement(original, self, Path(save_directory), options)
+        return _save_model(original, self, Path(save_directory), options)
 
     kind.save_pretrained = save_pretrained
-
-
-def _save_adapter(save: Any, model: Any, folder: Path, options: dict[str, Any]) -> None:
-    if not options.get("is_main_process", True):
-        save(model, str(folder), **options)
-        return
-    with staged(folder) as staging:
-        with suppress(FileNotFoundError):  # PEFT updates the model card that it finds
-            shutil.copyfile(folder / "README.md", staging / "README.md")
-        save(model, str(staging), **options)
 
 
 def _save_model(save: Any, model: Any, folder: Path, options: dict[str, Any]) -> None:
