@@ -17,7 +17,6 @@ from tests.hf.test_quantized_model import IDS, quantized
 from tests.tiny_models import (
     assert_near,
     every_family,
-    has_experts_interface,
     lora,
     tiny,
     tiny_of_any_family,
@@ -86,14 +85,16 @@ def test_a_failure_at_the_last_step_in_every_family(family, monkeypatch):
 
     # Scoring changes nothing, and the test below interrupts it.
     model = adapted.unload()
-    assert has_experts_interface(model)
     monkeypatch.setattr(
         pruning,
         "_score",
         lambda _, layers, *rest: ({e.name: torch.rand(e.num_experts) for e in layers}, 1),
     )
     before = snapshot(model)
-    with pytest.raises((KeyboardInterrupt, ValueError)), Failing(4, only="index_select"):
+    # A few families, such as DeepSeek-V4 and Inkling, are refused before the interrupt comes.
+    reasons = "injected|no hash routing|must follow the config's number of experts"
+    interrupt = Failing(4, only="index_select")
+    with pytest.raises((KeyboardInterrupt, ValueError), match=reasons), interrupt:
         hf.prune(model, [IDS], 0.5)
     assert snapshot(model) == before
 
