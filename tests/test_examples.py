@@ -13,7 +13,8 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = [path.relative_to(ROOT / "examples").as_posix() for path in ROOT.glob("examples/*/*.py")]
-SCRIPTS = [name for name in SCRIPTS if "triton/" not in name]  # modules: see kernels/test_steps.py
+# The other files in triton/ only define the kernels that check_steps.py runs.
+SCRIPTS = [name for name in SCRIPTS if "triton/" not in name or name == "triton/check_steps.py"]
 # A script that is too long or needs a download gives its short form on a line of its own.
 SHORT_FORM = "# Quick check:"
 # What the guide prints under a script. A GPU or a shifted seed draws other random numbers.

@@ -1,4 +1,8 @@
-"""`{kernel-picture} NAME`, the drawings of the chapters on kernels. Its content is the caption."""
+"""Illustrations for the chapters on kernels.
+
+`{kernel-picture} NAME` shows a drawing, and the directive's content is its caption. In a listing,
+every line that ends in `# new` is highlighted.
+"""
 
 import base64
 
@@ -30,12 +34,12 @@ def traffic() -> Drawing:
         d.arrow((x, start), (x, end))
         d.text(x + 9, (start + end) / 2, label, "note", "start")
 
-    for i, label in enumerate(["x, bf16", "widen", "fp32", "multiply", "fp32", "round", "y, bf16"]):
+    for i, label in enumerate(["x, bf16", "cast", "fp32", "multiply", "fp32", "round", "y, bf16"]):
         d.box(35, 26 + 39 * i, 100, 22, label, None if i % 2 else ACCENT)
     for i, size in enumerate([2, 4, 4, 4, 4, 2]):
         move(85, 48 + 39 * i, 65 + 39 * i, f"{'write' if i % 2 else 'read'} {size}")
     d.box(205, 26, 100, 22, "x, bf16", ACCENT)
-    d.box(205, 65, 100, 178, "widen,\nmultiply\nand round,\nin registers")
+    d.box(205, 65, 100, 178, "cast,\nmultiply\nand round,\nin registers")
     d.box(205, 260, 100, 22, "y, bf16", ACCENT)
     move(255, 48, 65, "read 2")
     move(255, 243, 260, "write 2")
@@ -86,7 +90,7 @@ def tile() -> Drawing:
     d.text(right + 81, 288, "out [R, N]", "code")
     d.text(right + 81, 30, "BLOCK_N", "code")
     d.text(left - 4, bottom + 54, "BLOCK_M", "code", "end")
-    d.text(left + 48, 145, "k, by BLOCK_K", "code")
+    d.text(left + 48, 145, "k, by BLOCK_D", "code")
     d.arrow((left, 156), (left + 96, 156))
     d.arrow((335, top), (335, top + 108))
     d.text(130, 70, "acc = x₁ @ w₁\n+ x₂ @ w₂\n+ x₃ @ w₃", "code", "end")
@@ -183,7 +187,7 @@ def forward() -> Drawing:
     kernels = [
         ("up_kernel", "gather, first projection, activation"),
         ("matmul_kernel", "second projection"),
-        ("combine_kernel", "unpermute, weigh and add"),
+        ("combine_kernel", "weighted sum for each token"),
     ]
     for i, tensor in enumerate(["x [T, D]", "a [R, F]", "o [R, D]", "y [T, D]"]):
         d.box(75, 2 + 102 * i, 90, 24, tensor, ACCENT, "code")
@@ -197,21 +201,55 @@ def forward() -> Drawing:
     return d
 
 
+def window() -> Drawing:
+    d = Drawing(
+        216,
+        "A tile has rows 5 to 7, and a block has four rows. In the whole tensor, the block also "
+        "covers row 8 of the next expert. In the window of rows 4 to 7, the block's last row lies "
+        "beyond the edge and is loaded as zeros.",
+    )
+    batch = six_tokens()
+    tiles = batch["tiles"][4]
+    colors = [batch["colors"][expert] for expert, _, count in tiles for _ in range(count)]
+    _, first, count = tiles[2]
+    end = first + count
+
+    def top(row: int) -> int:
+        return 30 + 26 * (row - 3)
+
+    def bracket(x: int, tip: int, start: int, label: str) -> None:
+        high, low = top(start) + 2, top(start + 4) - 2
+        d.line((x, high), (x + tip, high), (x + tip, low), (x, low))
+        d.text(x + 2 * tip, (high + low) / 2, label, "note", "start" if tip > 0 else "end")
+
+    for left, title, rows in [
+        (32, "the whole tensor", range(3, 10)),
+        (218, "one window", range(end - 4, end)),
+    ]:
+        d.text(left + 35, 12, title, "bold")
+        for row in rows:
+            d.box(left, top(row), 70, 26, f"row {row}", colors[row])
+        bracket(left + 73, 5, first, "block")
+    bracket(215, -5, end - 4, "window")
+    d.box(218, top(end), 70, 26, "zeros", font="note", absent=True)
+    return d
+
+
 def backward() -> Drawing:
     d = Drawing(
         372,
-        "Of the forward pass's four sorted tensors only h is kept. down_backward_kernel turns dy "
+        "Of the forward pass's four sorted tensors only h is saved. down_backward_kernel turns dy "
         "and h into dh, w times a, and dw. Three more matmuls give dx, dW1 and dW2.",
     )
-    d.text(4, 10, "forward's sorted tensors", "bold", "start")
-    fates = ["gathered\nagain", "kept", "recomputed", "not needed"]
+    d.text(4, 10, "the forward pass's sorted tensors", "bold", "start")
+    fates = ["gathered\nagain", "saved", "recomputed", "not needed"]
     for i, tensor in enumerate(["x[tokens]", "h", "a", "o"]):
         d.box(4 + 84 * i, 22, 80, 24, tensor, ACCENT if i == 1 else None, "code", absent=i != 1)
         d.text(44 + 84 * i + 20 * (i == 1), 56 + 7 * (i == 0), fates[i], "note")
     d.arrow((128, 46), (128, 128))
     d.box(200, 84, 80, 24, "dy", ACCENT, "code")
     d.arrow((240, 108), (240, 128))
-    _kernel(d, 4, 128, 332, "down_backward_kernel", "da = W₂ᵀ dy, then the activation both ways")
+    _kernel(d, 4, 128, 332, "down_backward_kernel", "da = W₂ᵀ dy, then through the activation")
     for x, tensor in [(102, "dh"), (251, "w a"), (314, "dw")]:
         d.arrow((x, 172), (x, 194))
         d.box(x - 22, 194, 44, 24, tensor, ACCENT, "code")
@@ -231,7 +269,7 @@ def backward() -> Drawing:
 
 PICTURES = {
     draw.__name__: draw
-    for draw in (traffic, lanes, tile, tile_table, gather, pairing, forward, backward)
+    for draw in (traffic, lanes, tile, tile_table, gather, pairing, forward, window, backward)
 }
 
 
@@ -257,6 +295,15 @@ class KernelPicture(SphinxDirective):
         return [nodes.figure("", picture, nodes.caption("", "", *caption)), *messages]
 
 
+def highlight_new_lines(app: Sphinx, doctree: nodes.document) -> None:
+    """On a phone the comment itself is off the screen, but the highlight is not."""
+    for listing in doctree.findall(nodes.literal_block):
+        lines = enumerate(listing.astext().splitlines(), start=1)
+        if new := [number for number, line in lines if line.endswith("  # new")]:
+            listing.setdefault("highlight_args", {})["hl_lines"] = new
+
+
 def setup(app: Sphinx) -> dict[str, bool]:
+    app.connect("doctree-read", highlight_new_lines)
     app.add_directive("kernel-picture", KernelPicture)
     return {"parallel_read_safe": True}

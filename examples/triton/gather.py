@@ -1,4 +1,7 @@
-"""Step 3: each program fetches its own tokens, so no sorted copy of them is made."""
+"""Step 3: each program gathers its own tokens, so no sorted copy of them is needed.
+
+This file only defines the kernel. examples/triton/check_steps.py runs it.
+"""
 
 import triton
 import triton.language as tl
@@ -15,7 +18,7 @@ def gather_kernel(
     D: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ):
     tile = tiles_ptr + 3 * tl.program_id(1)
     expert, first, count = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
@@ -26,8 +29,8 @@ def gather_kernel(
     tokens = tl.load(tokens_ptr + rows, real, other=0)  # new
 
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(0, D, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)
+    for start in range(0, D, BLOCK_D):
+        k = start + tl.arange(0, BLOCK_D)
         x = tl.load(x_ptr + tokens * D + k[None, :], real & (k[None, :] < D), other=0.0)  # new
         w = tl.load(w_ptr + columns * D + k[:, None], (columns < N) & (k[:, None] < D), other=0.0)
         acc = tl.dot(x, w, acc)
@@ -35,7 +38,7 @@ def gather_kernel(
 
 
 def gather_matmul(x, tokens, w, tiles):
-    """``grouped_matmul(x[tokens], w, tiles)``."""
+    """Compute ``grouped_matmul(x[tokens], w, tiles)`` without building ``x[tokens]``."""
     _, N, D = w.shape
     out, grid = x.new_empty(len(tokens), N), (triton.cdiv(N, 256), len(tiles))
     gather_kernel[grid](x, tokens, w, out, tiles, N, D, 128, 256, 64, num_warps=8)

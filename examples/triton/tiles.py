@@ -1,10 +1,10 @@
-"""The table that tells each program of a grouped matmul which rows are its own."""
+"""The table that tells each program of a grouped matmul which rows to compute."""
 
 import torch
 
 
 def cut_into_tiles(counts, height=128):
-    """One line for each tile of rows: its expert, its first row and its number of rows."""
+    """Return one line for each tile: its expert, its first row and its number of rows."""
     tiles, first = [], 0
     for expert, count in enumerate(counts.tolist()):
         for done in range(0, count, height):
