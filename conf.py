@@ -35,6 +35,7 @@ extensions = [
     "distribution",
     "downloads",
     "equations",
+    "errors",
     "execution",
     "figures",
     "kernel_pictures",

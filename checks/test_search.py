@@ -1,5 +1,6 @@
 """Search, as a reader uses it: by a symptom, a name or a whole pasted error."""
 
+import re
 from urllib.parse import urlencode
 
 import pytest
@@ -64,6 +65,11 @@ QUERIES = [
         "api/hf.html",
         "quantize must be",
     ),
+    ("cannot merge lora adapter", TROUBLE + "fine-tuning", "merge"),
+    ("load imbalance", "moe/balancing.html", "balanc"),
+    ("training stuck", TROUBLE + "it-hangs", "deadlock"),
+    ("results not reproducible", TROUBLE + "a-token-depends", "different"),
+    ("4090", "moe/benchmarks.html", "4090"),
     ("alignment", "moe/permutation.html", "lign"),
     ("shard_experts", "api/parallel.html#moe_ref.parallel.shard_experts", "expert"),
 ]
@@ -99,6 +105,21 @@ def test_from_a_chapter_on_a_phone(visit):
     assert faults(page) == {}  # every link of the results leads somewhere, too
     page.locator("#search-hits a").first.click()
     page.wait_for_url("**/constraints.html#the-config")
+
+
+def test_no_snippet_can_be_a_table_header_or_markup(visit):
+    headers = (
+        visit("moe/troubleshooting")
+        .locator("thead tr")
+        .evaluate_all(
+            "all => all.map(row => [...row.cells].map(th => th.textContent.trim()).join(' — '))"
+        )
+    )
+    passages = visit("search").evaluate("entries.flatMap(entry => entry.prose ?? [])")
+    assert headers and not set(headers) & set(passages)
+    assert any(" — " in passage for passage in passages)  # the other rows are there
+    markup = re.compile(r"</\w+>|<(a|br|div|img|span|svg|table)\b")
+    assert [passage for passage in passages if markup.search(passage)] == []
 
 
 def test_no_match_says_so(visit):

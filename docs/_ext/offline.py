@@ -1,4 +1,4 @@
-"""Puts MathJax and Mermaid into the site, so that it reads with no network.
+"""Puts MathJax, Mermaid and MiniSearch into the site, so that it reads with no network.
 
 They come from npm, once. Without npm the pages load them from a CDN.
 """
@@ -15,14 +15,17 @@ from sphinx.util import logging
 
 logger = logging.getLogger(__name__)
 VENDOR = Path(__file__).resolve().parents[2] / "_build" / "vendor"
-SCRIPTS = {
-    "mathjax@3.2.2": "es5/tex-svg-full.js",
-    "@mermaid-js/tiny@11.17.2": "dist/mermaid.tiny.js",
+MINISEARCH = ("minisearch@7.2.0", "dist/umd/index.js")
+FILES = {  # by their names in the site
+    "tex-svg-full.js": ("mathjax@3.2.2", "es5/tex-svg-full.js"),
+    "mermaid.tiny.js": ("@mermaid-js/tiny@11.17.2", "dist/mermaid.tiny.js"),
+    "minisearch.js": MINISEARCH,
+    "minisearch.LICENSE.txt": (MINISEARCH[0], "LICENSE.txt"),
 }
 
 
-def _fetch(package: str, member: str) -> bool:
-    target = VENDOR / Path(member).name
+def _fetch(name: str, package: str, member: str) -> bool:
+    target = VENDOR / name
     if target.exists():
         return True
     try:
@@ -42,8 +45,10 @@ def _fetch(package: str, member: str) -> bool:
 
 
 def _use_local_copies(app: Sphinx, config: Config) -> None:
-    if not all(_fetch(package, member) for package, member in SCRIPTS.items()):
+    if not all(_fetch(name, *source) for name, source in FILES.items()):
+        config.html_context["minisearch"] = "https://cdn.jsdelivr.net/npm/" + "/".join(MINISEARCH)
         return
+    config.html_context["minisearch"] = "_static/minisearch.js"
     config.html_static_path.append(str(VENDOR))
     config.mathjax_path = "tex-svg-full.js"
     # Browsers refuse module files on file:// pages, so load a plain script and alias it.

@@ -1,14 +1,12 @@
-"""Collects the text that `search.js` ranks: each section, glossary term and documented object.
+"""Collects the text that `search.js` searches: each section, term, documented object and error.
 
 Sphinx's own search needs every word of a query on one page, so a pasted error or a symptom in the
 reader's own words often finds nothing. Its scorer hook cannot help, because it only reorders the
 pages that were found.
 """
 
-import ast
 import json
 import re
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,10 +14,8 @@ from typing import Any
 from docutils import nodes
 from sphinx import addnodes
 from sphinx.application import Sphinx
-from standalone import ROOT
 
 Entry = dict[str, Any]
-ERRORS_PAGE = "moe/constraints"  # for a message from a module that the reference does not show
 _UNREAD = (
     nodes.raw,
     nodes.comment,
@@ -27,6 +23,7 @@ _UNREAD = (
     nodes.title,
     nodes.target,
     nodes.system_message,
+    nodes.thead,  # a table's header would make a snippet that says nothing
 )
 _PROSE = (nodes.paragraph, nodes.caption, nodes.row)
 _CODE = (nodes.literal_block, nodes.doctest_block, addnodes.desc_signature)
@@ -34,8 +31,10 @@ _CODE = (nodes.literal_block, nodes.doctest_block, addnodes.desc_signature)
 
 def _text(node: nodes.Node) -> str:
     if isinstance(node, nodes.row):
-        return " | ".join(map(_text, node.children))
+        return " — ".join(filter(None, map(_text, node.children)))
     text = node.astext()
+    for markup in node.findall(nodes.raw):
+        text = text.replace(markup.astext(), "")
     for formula in node.findall(nodes.math):
         if "\\" in formula.astext():  # a snippet is not typeset
             text = text.replace(formula.astext(), "…")
@@ -56,7 +55,10 @@ def _heading(node: nodes.Node) -> tuple[str, str] | None:
 def entries(node: nodes.Element, entry: Entry) -> Iterator[Entry]:
     """The entries below a node. The text that belongs to none of them is added to ``entry``."""
     for child in node.children:
-        if heading := _heading(child):
+        if isinstance(child, nodes.definition_list_item) and "fixed" in child:  # from errors.py
+            message = {"message": _text(child[0]), "fixed": child["fixed"]}
+            yield {"anchor": child[0]["ids"][0], "reference": child["reference"], **message}
+        elif heading := _heading(child):
             inner = {"anchor": heading[0], "title": heading[1], "prose": [], "code": []}
             yield inner
             yield from entries(child, inner)
@@ -68,42 +70,6 @@ def entries(node: nodes.Element, entry: Entry) -> Iterator[Entry]:
                 entry["prose" if is_error else "code"].append(" ".join(line.split()))
         elif isinstance(child, nodes.Element) and not isinstance(child, _UNREAD):
             yield from entries(child, entry)
-
-
-def messages(node: ast.AST) -> Iterator[str]:
-    """The sentences in some code, other than docstrings. A value that is filled in shows as "…"."""
-    if isinstance(node, ast.JoinedStr | ast.Constant):
-        parts = getattr(node, "values", [node])
-        text = "".join(str(part.value) if isinstance(part, ast.Constant) else "…" for part in parts)
-        if len(text.split()) >= 4 and "\n" not in text:
-            yield text
-    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
-        for child in ast.iter_child_nodes(node):
-            yield from messages(child)
-
-
-def _package_messages(app: Sphinx) -> Iterator[tuple[str, Entry]]:
-    """Each on the page of its function or class, or else the page that shows most of its folder."""
-    documented = {
-        (".jax." in name, name.rpartition(".")[2]): found
-        for name, found in app.env.domains.python_domain.objects.items()
-        if found.objtype in ("class", "function")
-    }
-    said, pages = [], defaultdict(Counter)
-    for path in sorted(path.relative_to(ROOT) for path in ROOT.glob("moe_ref/**/*.py")):
-        for node in ast.parse((ROOT / path).read_text(encoding="utf-8")).body:
-            if found := documented.get(("jax" in path.parts, getattr(node, "name", None))):
-                pages[path][found.docname] += 1
-                pages[path.parent][found.docname] += 1
-            said += [(path, found, text) for text in messages(node)]
-    pages[Path("moe_ref")].clear()  # these modules serve the whole package
-    for path, found, text in said:
-        if found:
-            page, anchor, source = found.docname, found.node_id, found.node_id
-        else:
-            nearby = pages[path] or pages[path.parent] or {ERRORS_PAGE: 1}
-            page, anchor, source = max(nearby, key=nearby.get), "", path.as_posix()
-        yield page, {"anchor": anchor, "title": f"A message from {source}", "message": text}
 
 
 def _stored(app: Sphinx, page: str) -> Path:
@@ -123,8 +89,6 @@ def _write(app: Sphinx, error: Exception | None) -> None:
     pages = {
         page: json.loads(_stored(app, page).read_bytes()) for page in sorted(app.env.found_docs)
     }
-    for page, entry in _package_messages(app):
-        pages.get(page, []).append(entry)
     script = f"const PAGES = {json.dumps(pages, separators=(',', ':'))};\n"
     Path(app.outdir, "_static", "search-entries.js").write_text(script, encoding="utf-8")
 

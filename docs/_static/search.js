@@ -1,25 +1,28 @@
-// Ranks the entries that docs/_ext/search.py collects, by BM25 over words and pairs of words.
-// No word is required, so an error finds its page whatever numbers or devices it names.
+// The search page. MiniSearch ranks the entries that docs/_ext/search.py collects, and this file
+// says what a term is and shows the results. No word of a query is required, so an error finds its
+// page whatever numbers or devices it names.
 // Stemmer and stopwords are Sphinx's. Text enters the page as text, never as markup.
 "use strict";
 
-const WEIGHT = { title: 4, prose: 1, code: 0.3, message: 1 };
-const [SATURATION, LENGTH_PENALTY] = [1.2, 0.5]; // BM25's k1 and b
 const SNIPPET = 260; // characters
-const WORD = /([\p{L}\p{N}_]*\p{L}[\p{L}\p{N}_]*)/u; // a bare number is no word
+const WORD = /([\p{L}\p{N}_]+)/u;
+// Words that readers use for one thing. A query with one of them also looks for the others.
+const SYNONYMS = [
+  "hang stuck freeze stall deadlock",
+  "imbalance unbalanced uneven",
+  "reproducible deterministic determinism nondeterministic",
+  "gemm matmul",
+];
 
 const stemmer = new Stemmer();
 const stems = new Map();
 const words = (text) => text.toLowerCase().split(WORD).filter((_, i) => i % 2);
-const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 
 /** "Quantised" and "quantized" have one stem. */
 function stem(word) {
   if (!stems.has(word)) stems.set(word, stemmer.stemWord(word.replace(/is(?=(e[drs]?|ing|ation)$)/, "iz")));
   return stems.get(word);
 }
-
-const LOOSE = new Set([...stopwords].map(stem));
 
 /** Each two neighbours, unless both are as common as "of the". */
 function pairs(text) {
@@ -36,41 +39,59 @@ function terms(text) {
   return [text, ...names].flatMap((each) => [...singles(each), ...pairs(each)]);
 }
 
-function indexed(page, entry) {
-  const counts = new Map();
-  // One of the package's messages is found only by quoting it.
-  const [fields, termsOf] = entry.message ? [["message"], pairs] : [["title", "prose", "code"], terms];
-  for (const field of fields) {
-    for (const term of [entry[field]].flat().flatMap(termsOf)) {
-      counts.set(term, (counts.get(term) ?? 0) + WEIGHT[field]);
-    }
-  }
-  return { ...entry, page, counts, length: sum([...counts.values()]) };
+function termsOfQuery(query) {
+  // The numbers in a pasted error are the reader's own, but a short query such as "4090" means them.
+  const text = words(query).length > 6 ? query.replace(/\b\d+\b/g, "") : query;
+  const own = [...singles(text), ...pairs(text)];
+  const synonyms = SYNONYMS.map(singles).filter((group) => group.some((term) => own.includes(term)));
+  return [...new Set([...own, ...synonyms.flat()])];
 }
 
-const entries = Object.entries(PAGES).flatMap(([page, all]) => all.map((entry) => indexed(page, entry)));
-const sections = entries.filter((entry) => !entry.message);
-const usualLength = sum(sections.map((entry) => entry.length)) / sections.length;
+const entries = Object.entries(PAGES)
+  .flatMap(([page, all]) => all.map((entry) => ({ ...entry, page })))
+  .map((entry, id) => ({ ...entry, id }));
 
-/** The entries that match, best first, and how much each term of the query tells. */
+const index = new MiniSearch({
+  fields: ["title", "prose", "code", "message"],
+  stringifyField: (value) => [value].flat().join("\n"),
+  // One of the package's messages is found only by quoting it.
+  tokenize: (text, field) => text.split("\n").flatMap(field === "message" ? pairs : terms),
+  processTerm: (term) => term,
+});
+index.addAll(entries);
+
+/** The entries that match, best first. */
 function rank(query) {
-  const error = query.replace(/^.*Traceback.*(?=\b\w+(Error|Exception): )/s, ""); // less its frames
-  const rarity = new Map([...singles(error), ...pairs(error)].map((term) => {
-    const holders = sections.filter((entry) => entry.counts.has(term)).length;
-    const isLoose = term.includes(" ") && term.split(" ").some((word) => LOOSE.has(word)); // "go to"
-    return [term, (isLoose ? 0.5 : 1) * Math.log(1 + sections.length / (holders + 1))];
-  }));
+  const found = index.search(query, {
+    tokenize: termsOfQuery,
+    boost: { code: 0.3, message: 0.5 },
+    bm25: { k: 1.2, b: 0.6, d: 0 },
+    boostDocument(id) {
+      const { page, anchor, title = "" } = entries[id];
+      if (title === query || title.endsWith(`.${query}`)) return 2;
+      if (page === "moe/troubleshooting") return 1.4; // who searches is often stuck
+      return /^(exercises|further-reading)$/.test(anchor) ? 0.6 : 1;
+    },
+  });
+  return found
+    .map(({ id, score, queryTerms }) => ({ ...entries[id], score, matched: queryTerms }))
+    .filter((entry) => !entry.message || entry.matched.length >= 3);
+}
 
-  for (const entry of entries) {
-    const held = [...rarity.keys()].filter((term) => entry.counts.has(term));
-    const damping = SATURATION * (1 + LENGTH_PENALTY * (entry.length / usualLength - 1));
-    const worth = (term) => (rarity.get(term) * entry.counts.get(term)) / (entry.counts.get(term) + damping);
-    entry.score = entry.message && held.length < 3 ? 0 : sum(held.map(worth));
-    if (entry.page === "moe/troubleshooting") entry.score *= 1.4; // who searches is often stuck
-    if (/^(exercises|further-reading)$/.test(entry.anchor)) entry.score *= 0.6;
-    if (entry.title === query || entry.title.endsWith(`.${query}`)) entry.score *= 2;
-  }
-  return [entries.filter((entry) => entry.score > 0).sort((a, b) => b.score - a.score), rarity];
+/** The package's message that the query quotes in full, with any values. The longest one wins. */
+function recognise(query) {
+  const squeeze = (text) => text.replace(/\s+/g, ""); // a terminal may have wrapped it
+  const text = squeeze(query);
+  const isQuoted = ({ fixed }) => {
+    let from = 0;
+    return fixed.map(squeeze).every((piece) => {
+      const at = text.indexOf(piece, from);
+      from = at + piece.length;
+      return at >= 0;
+    });
+  };
+  const length = ({ fixed }) => fixed.join("").length;
+  return entries.filter((entry) => entry.message && isQuoted(entry)).sort((a, b) => length(b) - length(a))[0];
 }
 
 function element(tag, properties, ...children) {
@@ -79,28 +100,38 @@ function element(tag, properties, ...children) {
   return made;
 }
 
-/** The entry's best passage, from its best sentence on, with the query's words marked. */
-function snippet(entry, rarity) {
-  const worth = (text) => sum([...new Set(terms(text))].map((term) => rarity.get(term) ?? 0));
+/** The entry's passage with the most terms of the query, from its best sentence on. */
+function snippet({ title, message, prose = [message], code = [], matched }) {
+  const worth = (text) => new Set(terms(text).filter((term) => matched.includes(term))).size;
   const best = (texts) => texts.reduce((a, b) => (worth(b) > worth(a) ? b : a), texts[0] ?? "");
-  const { prose = [entry.message], code = [] } = entry;
-  const inProse = entry.message || worth(entry.title) || prose.some(worth);
+  const inProse = message || worth(title) || prose.some(worth);
   let text = best(inProse && prose.length ? prose : code);
   if (text.length > SNIPPET) text = text.slice(text.indexOf(best(text.split(/(?<=[.?]) /))));
   if (text.length > SNIPPET) text = `${text.slice(0, text.lastIndexOf(" ", SNIPPET))} …`;
-  const marked = (piece) => (rarity.has(singles(piece)[0]) ? element("mark", {}, piece) : piece);
+  const marked = (piece) => (matched.includes(singles(piece)[0]) ? element("mark", {}, piece) : piece);
   return element("p", {}, ...text.split(WORD).map(marked));
 }
 
+const link = ({ page, anchor }, text) => element("a", { href: `${page}.html${anchor && "#"}${anchor}` }, text);
+
 function show(query) {
-  const [found, rarity] = rank(query);
+  const error = query.replace(/^.*Traceback.*(?=\b\w+(Error|Exception): )/s, ""); // less its frames
+  const quoted = recognise(error);
+  document.getElementById("search-error").replaceChildren(
+    ...(quoted ? [element("b", {}, "This looks like one of the package's messages"), link(quoted, quoted.message)] : []));
+
+  const found = rank(error).filter((entry) => !(quoted && entry.message));
+  if (quoted) {
+    // The second result is the reference for what raised it.
+    const [page, anchor] = quoted.reference;
+    const title = anchor || PAGES[page][0].title;
+    found.splice(1, 0, { ...quoted, page, anchor, title, score: found[0]?.score ?? 1, matched: termsOfQuery(error) });
+  }
   const pages = [...new Set(found.map((entry) => entry.page))].slice(0, 10);
-  const hit = (entry) => element("div", {},
-    element("a", { href: `${entry.page}.html${entry.anchor && "#"}${entry.anchor}` }, entry.title),
-    snippet(entry, rarity));
+  const hit = (entry) => element("div", {}, link(entry, entry.title ?? entry.message.split(":")[0]), snippet(entry));
   document.getElementById("search-hits").replaceChildren(...pages.map((page) => {
     const own = found.filter((entry) => entry.page === page);
-    const close = own.filter((entry) => entry.score > 0.7 * own[0].score).slice(0, 3);
+    const close = own.filter((entry) => entry.score > 0.5 * own[0].score).slice(0, 3);
     return element("li", {}, element("b", {}, PAGES[page][0].title), ...close.map(hit));
   }));
   const short = query.length > 80 ? `${query.slice(0, 80)}…` : query;
