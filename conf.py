@@ -39,6 +39,7 @@ extensions = [
     "execution",
     "figures",
     "kernel_pictures",
+    "markdown_pages",
     "offline",
     "search",
     "scripts",
