@@ -32,6 +32,7 @@ extensions = [
     "sphinx_design",
     "sphinxcontrib.mermaid",
     "cover",
+    "dark_plots",
     "distribution",
     "downloads",
     "equations",
