@@ -109,6 +109,23 @@
     return this.all("td").filter((cell) => cell.scrollWidth > cell.clientWidth + 1).map(this.show);
   },
 
+  /** Scrolled to its end, a table hides its first column, or shows little else. */
+  lost_row_names() {
+    return this.all("table").filter((table) => {
+      let box = table;
+      while (box !== this.article && box.scrollWidth <= box.clientWidth + 1) box = box.parentElement;
+      if (box === this.article) return false;
+      box.scrollTo({ left: 1e6, behavior: "instant" });
+      const [name, room] = [table.querySelector("tbody tr > *"), box].map((node) => node.getBoundingClientRect());
+      box.scrollTo({ left: 0, behavior: "instant" });
+      return name.left < room.left - 1 || name.width > 0.7 * room.width;
+    }).map(this.show);
+  },
+
+  small_code() {
+    return this.all(".highlight pre").filter((code) => this.fontSize(code) < 13).map(this.show);
+  },
+
   large_headings() {
     const title = this.fontSize(this.all("h1")[0]);
     return this.all("h2, h3, h4, h5, h6").filter((heading) => this.fontSize(heading) >= title).map(this.show);

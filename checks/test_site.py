@@ -15,6 +15,7 @@ from urllib.request import url2pathname
 import nbformat
 import pytest
 from PIL import Image
+from playwright.sync_api import expect
 
 from checks.conftest import DESKTOP, PHONE, ROOT, SITE
 
@@ -133,6 +134,26 @@ def test_a_diagram_has_the_colours_of_the_page(visit, site_copy, scheme):
     assert page.locator("html").get_attribute("data-theme") == scheme
     assert style(".mermaid .nodeLabel", "color") == style("article", "color")
     assert style(".mermaid .node rect", "fill") == style("article code", "backgroundColor")
+
+
+def test_a_line_of_100_columns_fits_a_laptop(visit, site_copy):
+    code = f'<div class="highlight"><pre>{"x" * 100}</pre></div>'
+    plant(
+        site_copy,
+        f'<div class="cell docutils container"><div class="cell_input">{code}</div></div>',
+    )
+    block = visit("moe/planted", site_copy).locator("article pre")
+    assert block.evaluate("block => block.scrollWidth - block.clientWidth") == 0
+
+
+def test_contents_closes_after_a_tap(visit):
+    page = visit("contributing", viewport=PHONE)
+    page.locator(".bd-header-article .secondary-toggle").click()
+    link = page.locator("dialog[open] .toc-h2 > a").nth(3)
+    target = link.get_attribute("href")
+    link.click()
+    assert page.locator("dialog[open]").count() == 0
+    expect(page.locator(f"[id='{target[1:]}'] > h2")).to_be_in_viewport()
 
 
 def test_the_cover_shows_the_guides_batch(visit):
@@ -310,8 +331,8 @@ AWKWARD = f"""
 <img src="wide.png">
 <div class="math">\\[{" + ".join("abcdefghijkl")} = m\\]</div>
 <p>Call <code><span class="pre">moe_ref.parallel.reduce_gradients(layer,mesh)</span></code>.</p>
-{"".join(f'<div class="highlight"><pre>{"x" * length}</pre></div>' for length in range(46, 58))}
-<div class="pst-scrollable-table-container"><table class="table"><tbody><tr>
+{"".join(f'<div class="highlight"><pre>{"x" * length}</pre></div>' for length in range(38, 50))}
+<div class="pst-scrollable-table-container"><table class="table"><tbody><tr><td>name</td>
 {"<td><p>moe_permute_and_pad_with_probs</p></td>" * 2}</tr></tbody></table></div>
 """
 UNDONE = [
@@ -326,6 +347,9 @@ UNDONE = [
     ("hidden_content", PHONE, ".scrolls::before { content: none }"),
     ("hidden_content", PHONE, ".highlight pre { overflow: hidden }"),
     ("spilled_cells", PHONE, "article td { max-width: 12rem }"),
+    ("lost_row_names", PHONE, "article td { position: static }"),
+    ("lost_row_names", PHONE, "article td:first-child { min-width: 20rem }"),
+    ("small_code", DESKTOP, ".highlight pre { font-size: 11px }"),
     ("large_headings", PHONE, "article h2 { font-size: 2rem }"),
     ("search_out_of_view", PHONE, ".bd-header-article { position: static } h2 { height: 99em }"),
     ("search_out_of_view", DESKTOP, ".sidebar-primary-item { position: static }"),

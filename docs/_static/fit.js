@@ -15,6 +15,10 @@
     }
   }
 
+  // On a phone, Contents is a dialog, which would go on covering the section that was tapped.
+  const contents = document.getElementById("pst-secondary-sidebar-modal");
+  contents?.addEventListener("click", (event) => event.target.closest("a") && contents.close());
+
   // A long path or call may break after its punctuation.
   for (const name of article.querySelectorAll("span.pre, em, a, .caption-text")) {
     if (name.children.length || !/\S{24}/.test(name.textContent)) continue;
