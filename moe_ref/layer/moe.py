@@ -14,7 +14,7 @@ from moe_ref._tensors import FLOATS, INTEGERS, check_tensor, keep_eager, values_
 from moe_ref.backends.table import BACKENDS
 from moe_ref.config import Exact, MoEConfig
 from moe_ref.layer.exact import ExactExperts, ExactRouter, ExactSharedExpert, check_exact
-from moe_ref.layer.experts import Experts, SharedExpert, experts_inside
+from moe_ref.layer.experts import Experts, SharedExpert, experts_inside, shardable_experts
 from moe_ref.layer.router import Router
 from moe_ref.layer.tokens import Tokens, check_and_limit
 from moe_ref.layer.transport import Local, Transport
@@ -150,6 +150,7 @@ class MoELayer(nn.Module):
 
         Call it once per optimiser step, with ``load`` summed over microbatches and ranks. A
         layer with no selection bias has nothing to update, so a loop over a mixed model works.
+        But if such a layer's router is learned and you set a ``bias_rate``, the call raises.
         A sharded layer sums over its mesh itself, so every rank must make the call; counts that
         are already summed give the same step.
         """
@@ -163,6 +164,14 @@ class MoELayer(nn.Module):
                 "update_bias needs layer.router.selection_bias, a tensor [E], since the config "
                 f"asks for one; got a {type(self.router).__name__} without it"
             )
+        else:
+            self.config._check_no_bias_is_needed()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # PEFT adds an adapter by replacing the experts, which may happen after sharding.
+        if name == "experts" and not isinstance(vars(self).get("_transport"), Local | None):
+            shardable_experts(value)
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         config = self.config

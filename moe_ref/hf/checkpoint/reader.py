@@ -118,15 +118,8 @@ def read_stack(
 
 def read_weight(source: Source, key: str, shape: Sequence[int] | None = None) -> Tensor | Quantized:
     """Read one matrix or stack, of ``shape`` if given. A quantised matrix is a stack of one."""
-    if f"{key}_packed" not in source.unread:
-        if f"{key}_weight_scale" in source.unread:
-            raise ValueError(
-                f"{source.prefix}{key}_weight_scale belongs to ModelOpt's scheme for stacked "
-                "experts, as in its gpt-oss and Llama 4 exports, which is not supported; load the "
-                "model that it was made from"
-            )
-        if source.peek(key).element_size() > 1:
-            return source.take(shape, key)
+    if f"{key}_packed" not in source.unread and source.peek(key).dtype.itemsize > 1:
+        return source.take(shape, key)
     return _QuantizedParts(source, key, shape).read()
 
 
@@ -147,7 +140,7 @@ def list_weights(source: Source) -> tuple[set[str], set[str]]:
     for key in source.unread:
         if key.endswith((".weight_packed", "_proj_blocks")):
             quantized.add(key.rpartition("_")[0])
-        elif key.endswith((".weight", "_proj")) and source.peek(key).element_size() == 1:
+        elif key.endswith((".weight", "_proj")) and source.peek(key).dtype.itemsize == 1:
             quantized.add(key)
     parts = {f"{key}_{part}" for key in quantized for part in _OTHER_PARTS}
     parts |= {scale for key in quantized for scale in _scale_keys(key)}
