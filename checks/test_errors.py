@@ -82,9 +82,13 @@ def test_a_new_raise_is_listed(tmp_path, monkeypatch):
         ADVICE = "use fewer"
         def spread(ranks, layer):
             raise ValueError(f"{layer.name!r} cannot use {ranks * 2} ranks; " + ADVICE)
+        def stack(shape):
+            message = f"cannot stack {shape}"
+            raise TypeError(message)
     """
     (tmp_path / "parallel").mkdir()
     (tmp_path / "parallel" / "new.py").write_text(textwrap.dedent(source))
-    (message,) = messages(tmp_path)
+    message, by_variable = messages(tmp_path)
     assert "".join(message.parts) == "⟨name⟩ cannot use … ranks; use fewer"
     assert (message.kind, message.subject.title) == ("ValueError", "Expert parallelism")
+    assert "".join(by_variable.parts) == "cannot stack ⟨shape⟩"

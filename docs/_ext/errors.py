@@ -94,11 +94,14 @@ def _parts(node: ast.expr, constants: dict[str, ast.expr]) -> list[str]:
 def _said(definition: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
     """The kind and the text of each message in a function or a class."""
     gives_reasons = re.search(GIVES_REASONS, getattr(definition, "name", ""))
+    variables: dict[str, ast.expr] = {}
     for node in ast.walk(definition):
         match node:
+            case ast.Assign([ast.Name(name)], ast.JoinedStr() as text):
+                variables[name] = text
             case ast.Raise(ast.Call(ast.Name(kind) | ast.Attribute(_, kind), [text, *_])):
                 if kind[0].isupper():  # or else it passes on an error that is listed already
-                    yield kind, text
+                    yield kind, variables.get(ast.unparse(text), text)
             case ast.Call(ast.Attribute(ast.Name("warnings"), "warn"), [text, *_]):
                 yield "Warning", text
             case ast.Return(ast.IfExp(_, text) | ast.Call(_, [text]) | text) if gives_reasons:

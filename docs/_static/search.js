@@ -54,8 +54,7 @@ const entries = Object.entries(PAGES)
 const index = new MiniSearch({
   fields: ["title", "prose", "code", "message"],
   stringifyField: (value) => [value].flat().join("\n"),
-  // One of the package's messages is found only by quoting it.
-  tokenize: (text, field) => text.split("\n").flatMap(field === "message" ? pairs : terms),
+  tokenize: (text) => text.split("\n").flatMap(terms),
   processTerm: (term) => term,
 });
 index.addAll(entries);
@@ -75,7 +74,7 @@ function rank(query) {
   });
   return found
     .map(({ id, score, queryTerms }) => ({ ...entries[id], score, matched: queryTerms }))
-    .filter((entry) => !entry.message || entry.matched.length >= 3);
+    .filter((entry) => !entry.message || entry.matched.length >= 4); // a message must be a close match
 }
 
 /** The package's message that the query quotes in full, with any values. The longest one wins. */
