@@ -35,7 +35,8 @@ Python 3.11 or newer:
 $ pip install "./{wheel}[plots]"
 ```
 
-Add the extra `jax` for the JAX twin, `hf` for transformers models, and `finetune` for LoRA.
+The word in square brackets is an optional extra, and `plots` installs matplotlib. Add `jax` for the
+JAX version of the layer, `hf` for transformers models, and `finetune` for LoRA, as in `[plots,hf]`.
 <a href="{folder}/{source}.tar.gz" download>The source archive</a> also has the examples, the tests
 and this guide.
 """

@@ -121,6 +121,8 @@ class Page:
         if name.removeprefix("py:") in _CODE_ROLES:
             short = target.rsplit(".", 1)[-1] if target.startswith("~") else target
             return f"`{label[1] if label else short}`"
+        if name == "download":
+            return f"`{label[1] if label else Path(target).name}` (linked from the web page)"
         if name not in ("term", "ref"):
             self._unknown(f"role {name}")
         return label[1] if label else target

@@ -19,8 +19,10 @@ _LISTING = """\
 :end-before: "# docs: end"
 ```
 
+To run this script, download {{download}}`{name}.py </../{script}>`. It prints:
+
 ```console
-$ python {script}
+$ python {name}.py
 {output}
 ```
 """
@@ -28,7 +30,7 @@ $ python {script}
 
 def _listing(folder: str, name: str) -> str:
     output = (OUTPUTS / folder / f"{name}.txt").read_text(encoding="utf-8").rstrip()
-    return _LISTING.format(script=f"examples/{folder}/{name}.py", output=output)
+    return _LISTING.format(script=f"examples/{folder}/{name}.py", name=name, output=output)
 
 
 def as_myst(name: str) -> str:
