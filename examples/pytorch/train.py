@@ -5,7 +5,8 @@
     python train.py --out runs/book --resume
     torchrun --standalone --nproc-per-node 2 train.py --expert-parallel
 
-It writes checkpoint.safetensors and load.png into --out, and ends with a sample.
+The script saves checkpoint.safetensors and a plot, load.png, in the --out folder.
+At the end, it prints a sample of generated text.
 """
 
 # Quick check: --steps 2 --hidden-size 16 --batch-size 2 --sample-bytes 8
@@ -42,21 +43,21 @@ from moe_ref.routing.hashing import balanced_table
 
 # What defines a run, as name: (default, least value, help). The checkpoint stores these.
 SETTINGS = {
-    "steps": (400, 1, "optimiser steps"),
+    "steps": (400, 1, "the number of optimiser steps"),
     "batch_size": (16, 1, "sequences in a step, over all microbatches and ranks"),
     "length": (128, 2, "bytes in a sequence"),
     "learning_rate": (4e-3, 0, "the peak learning rate"),
-    "seed": (0, 0, "seeds the weights, the batches and the sample"),
-    "hidden_size": (96, 2, "D, and also each expert's width"),
-    "heads": (4, 1, "attention heads"),
+    "seed": (0, 0, "the seed for the initial weights, the batches and the sample"),
+    "hidden_size": (96, 2, "the hidden size, which is also each expert's inner width"),
+    "heads": (4, 1, "the number of attention heads"),
     "layers": (3, 1, "the number of layers, including dense and hash layers"),
-    "dense_layers": (0, 0, "leading layers with a plain MLP"),
-    "hash_layers": (1, 0, "MoE layers, from the first, that route by byte value"),
-    "experts": (8, 2, "E, the number of experts in a layer"),
-    "top_k": (2, 1, "K, the number of experts that a token uses"),
+    "dense_layers": (0, 0, "how many of the first layers have a dense MLP"),
+    "hash_layers": (1, 0, "how many of the first MoE layers use hash routing, by byte value"),
+    "experts": (8, 2, "the number of experts in a layer"),
+    "top_k": (2, 1, "the number of experts that each token uses"),
     "aux_loss": (1e-3, 0, "coefficient of the balance loss within each sequence"),
-    "bias_rate": (3e-3, 0, "how far a step moves the selection bias"),
-    "mtp_weight": (0.0, 0, "above 0, add a multi-token-prediction layer with this loss weight"),
+    "bias_rate": (3e-3, 0, "the update rate of the selection bias"),
+    "mtp_weight": (0.0, 0, "the weight of the multi-token-prediction loss; 0 omits that layer"),
 }
 
 
@@ -272,7 +273,7 @@ def make_parser():
     add = parser.add_argument
     add("--text", type=os.path.abspath, help="a text file (default: Python's docs and source)")
     add("--encoding", help="the encoding of that file, such as cp1252 (default: utf-8)")
-    add("--out", type=Path, default=Path("runs/moe"), help="a folder (default: runs/moe)")
+    add("--out", type=Path, default=Path("runs/moe"), help="output folder (default: runs/moe)")
     add("--resume", action="store_true", help="continue the run in --out, with its settings")
     add(
         "--save-every",
@@ -286,15 +287,25 @@ def make_parser():
         default=110,
         help="bytes to generate (default: 110)",
     )
-    add("--microbatches", type=at_least(1, int), default=1, help="parts of each rank's batch")
+    add(
+        "--microbatches",
+        type=at_least(1, int),
+        default=1,
+        help="split each process's batch into this many parts, to save memory (default: 1)",
+    )
     add(
         "--recompute",
         choices=["none", "moe", "full"],
         default="none",
-        help="what backward computes again, to save memory",
+        help="activation checkpointing: moe for the experts, full for whole layers (default: none)",
     )
-    add("--backend", choices=["auto", "triton", "grouped_mm", "reference"], default="auto")
-    add("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
+    add(
+        "--backend",
+        choices=["auto", "triton", "grouped_mm", "reference"],
+        default="auto",
+        help="the implementation that runs the experts (default: auto)",
+    )
+    add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU, otherwise cpu")
     add("--expert-parallel", action="store_true", help="shard the experts over torchrun's ranks")
     for name, (default, least, words) in SETTINGS.items():
         flag, kind = "--" + name.replace("_", "-"), at_least(least, type(default))
