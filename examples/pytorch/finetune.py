@@ -2,16 +2,17 @@
 
     python finetune.py ibm-granite/granite-3.1-1b-a400m-instruct notes.txt --out adapter
 
-Stock PEFT loads the result: `PeftModel.from_pretrained(base_model, "adapter")`. With no model and
-no text, a tiny random model learns Python's manual, so that the script runs anywhere. For several
-GPUs, start it with torchrun.
+PEFT loads the result without moe_ref: `PeftModel.from_pretrained(base_model, "adapter")`. If you
+give no model and no text, the script trains a tiny random model on Python's manual, which needs no
+download. To use several GPUs, start the script with torchrun.
 
-`--quantize nvfp4` fits a large model on one GPU. The experts are frozen in 4 bits, the LoRA rank
-is 4, and the loss is computed a few tokens at a time. A checkpoint that is stored
-quantised stays in its format.
+`--quantize nvfp4` turns on QLoRA, which fits a large model on one GPU. The frozen experts are then
+stored in 4 bits, the default LoRA rank is 4, and the loss is computed for 256 tokens at a time. If
+the model's experts are already quantised, they stay in their format.
 
-The file must be plain text of at most 33,554,432 characters. Records in JSON or JSONL, such as
-chats, are refused. `--resume` continues from the last whole checkpoint, with that run's settings.
+The file must be plain text of at most 33,554,432 characters. The script refuses JSON and JSONL
+records, such as chat data. `--resume` continues from the last complete checkpoint, and uses the
+settings that are stored in that checkpoint.
 """
 
 # Quick check: --steps 4 --length 32
@@ -59,32 +60,70 @@ RUN = "finetune.py"  # the key under which trainer_state.json holds them
 
 def parse_arguments(argv=None, defaults=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", help="a hub name or a folder")
-    parser.add_argument("text", nargs="?", type=Path, help="the text file to train on")
-    parser.add_argument("--encoding", default="utf-8", help="the text's encoding (default: utf-8)")
-    parser.add_argument("--out", type=Path, default=Path("adapter"))
-    parser.add_argument("--adapt", nargs="+", choices=PARTS, default=PARTS[:2])
-    parser.add_argument(
-        "--rank", type=positive, help="LoRA's rank (default: 16, or 4 with --quantize)"
+    add = parser.add_argument
+    add("model", nargs="?", help="a name on the Hugging Face Hub, or a folder")
+    add("text", nargs="?", type=Path, help="the plain text file to train on")
+    add("--encoding", default="utf-8", help="the text's encoding (default: %(default)s)")
+    add(
+        "--out",
+        type=Path,
+        default=Path("adapter"),
+        help="the folder for the adapter and the checkpoints (default: %(default)s)",
     )
-    parser.add_argument("--quantize", choices=FORMATS, help="the format of the frozen experts")
-    parser.add_argument("--steps", type=positive, default=200)
-    parser.add_argument("--batch", type=positive, default=4, help="sequences on a device at once")
-    parser.add_argument("--accumulate", type=positive, default=1, help="batches in a step")
-    parser.add_argument("--length", type=positive, default=512, help="tokens in a sequence")
-    parser.add_argument("--lr", type=float, default=2e-4)
-    parser.add_argument("--aux-loss", type=float, default=1e-3, help="the balance loss's weight")
-    parser.add_argument(
+    add(
+        "--adapt",
+        nargs="+",
+        choices=PARTS,
+        default=PARTS[:2],
+        help="the parts that get adapters (default: attention experts)",
+    )
+    add("--rank", type=positive, help="the adapters' rank (default: 16, or 4 with --quantize)")
+    add(
+        "--quantize",
+        choices=FORMATS,
+        help="QLoRA: quantise the frozen experts to this format (default: off)",
+    )
+    add("--steps", type=positive, default=200, help="optimiser steps (default: %(default)s)")
+    add(
+        "--batch",
+        type=positive,
+        default=4,
+        help="sequences in a batch, on each GPU (default: %(default)s)",
+    )
+    add(
+        "--accumulate",
+        type=positive,
+        default=1,
+        help="batches in one optimiser step (default: %(default)s)",
+    )
+    add("--length", type=positive, default=512, help="tokens in a sequence (default: %(default)s)")
+    add("--lr", type=float, default=2e-4, help="the initial learning rate (default: %(default)s)")
+    add(
+        "--aux-loss",
+        type=float,
+        default=1e-3,
+        help="the coefficient of the balance loss (default: %(default)s)",
+    )
+    add(
         "--bias-rate",
         type=float,
         default=1e-3,
-        help="the update rate of the selection biases, if the model has them",
+        help="the update rate of the selection biases; leave it out if the model has none "
+        "(default: %(default)s)",
     )
-    parser.add_argument("--save-every", type=positive, default=100)
-    parser.add_argument(
-        "--resume", action="store_true", help="continue the run in --out, with its settings"
+    add(
+        "--save-every",
+        type=positive,
+        default=100,
+        help="steps between checkpoints (default: %(default)s)",
     )
-    parser.add_argument("--seed", type=int, default=0)
+    add("--resume", action="store_true", help="continue the run in --out, with that run's settings")
+    add(
+        "--seed",
+        type=int,
+        default=0,
+        help="the seed for the adapters and the order of the data (default: %(default)s)",
+    )
     parser.set_defaults(**defaults or {})
     args = parser.parse_args(argv)
     args.adapt = sorted(set(args.adapt))
@@ -128,7 +167,7 @@ def starts_with_a_record(text):
 
 
 def load_sequences(args):
-    """The text in pieces of equal length. The last twentieth is held out."""
+    """Cut the text into sequences of equal length, and hold out the last 5% (at most 64)."""
     if args.model:
         text = read_text(args.text, args.encoding)
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -172,7 +211,7 @@ def load_model(args, dtype):
 
 
 def lora_config(model, parts, rank):
-    """PEFT targets attention as modules, but the experts and the router as parameters."""
+    """Put attention in `target_modules`, and the experts and routers in `target_parameters`."""
     modules, parameters = [], []
     for name, module in model.named_modules():
         if "attention" in parts and type(module).__name__.endswith("Attention"):
@@ -189,9 +228,10 @@ def lora_config(model, parts, rank):
 
 
 def chunk_the_loss(model, tokens=256):
-    """Never hold all the logits: for 2,048 tokens of Qwen3 each fp32 copy is 1.2 GiB.
+    """Make the model compute its loss for a few tokens at a time, to save memory.
 
-    The model's own head then sees only the last token, and `logits` holds only that one.
+    For 2,048 tokens of Qwen3, each fp32 copy of the logits would take 1.2 GiB. After this call, the
+    model's output holds the `logits` of only the last token in each sequence.
     """
     head, config, held = model.get_output_embeddings(), model.config.get_text_config(), []
 
@@ -223,7 +263,7 @@ def chunk_the_loss(model, tokens=256):
 
 
 def claim(folder):
-    """Keep other runs out of `folder`. The operating system frees the lock of a killed run."""
+    """Lock `folder` against other runs. If this run is killed, the lock is freed automatically."""
     folder.mkdir(parents=True, exist_ok=True)
     if int(os.environ.get("RANK", 0)):  # the first rank holds the lock for all
         return nullcontext()
@@ -234,7 +274,7 @@ def claim(folder):
 
 
 def last_whole_checkpoint(out):
-    """The newest checkpoint that was written to its end, and its Trainer state, or two Nones."""
+    """Return the newest complete checkpoint and its Trainer state, or (None, None)."""
     folders = [each for each in out.iterdir() if re.fullmatch(r"checkpoint-\d+", each.name)]
     for folder in sorted(folders, key=lambda each: int(each.name.split("-")[1]), reverse=True):
         # The first rank writes the state last. The others each write their random state.
@@ -277,7 +317,7 @@ def fingerprint(tensors):
 
 
 def weight_samples(model):
-    """A few values of each weight. They identify a model even after its folder has moved."""
+    """Yield a few values of each weight. They identify a model even after its folder has moved."""
     for _, weight in sorted(model.named_parameters()):
         if hasattr(weight, "codes"):  # it is quantised
             yield weight.codes.flatten()[-256:]
@@ -307,7 +347,7 @@ class SoundCheckpoints(transformers.TrainerCallback):
 
 
 def publish(last, out):
-    """Copy the adapter out of the last checkpoint. A kill leaves no half-written file in use."""
+    """Copy the adapter from the last checkpoint to `out`, replacing each file atomically."""
     training_state = r"(optimizer|scheduler|scaler|rng_state|trainer_state).*"
     # The config comes last, because PEFT takes any folder that has one for an adapter.
     for source in sorted(last.iterdir(), key=lambda each: each.name == "adapter_config.json"):

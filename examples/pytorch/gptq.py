@@ -2,8 +2,9 @@
 
     python gptq.py ibm-granite/granite-3.1-1b-a400m-instruct --routing bypass --layers 6
 
-With no model it takes a tiny random one, so that it runs anywhere. The weights are rounded to the
-4-bit grid but stay in floating point: the bit layout depends on the serving engine.
+The script calibrates on Python's manual. If you give no model, it uses a tiny random model, which
+needs no download. Each serving engine has its own bit layout for 4-bit weights, so the script only
+rounds the weights to 4-bit values. It keeps them in floating point, and the model gets no smaller.
 GPTQ is from Frantar et al., 2022 (https://arxiv.org/abs/2210.17323).
 """
 
@@ -21,7 +22,7 @@ GROUP = 128  # input columns that share a scale and a zero point
 
 
 def fit_grid(group):
-    """Return the function that rounds to 16 even steps between each row's extremes."""
+    """Return a function that rounds to 16 evenly spaced values, which span each row's range."""
     low = group.amin(dim=-1, keepdim=True).clamp(max=0)
     step = ((group.amax(dim=-1, keepdim=True).clamp(min=0) - low) / LEVELS).clamp(min=1e-12)
     zero = (-low / step).round()
@@ -34,7 +35,7 @@ def round_to_nearest(weight):
 
 
 def gptq(weight, hessian, damping=0.01):
-    """Round `weight` [out, in] column by column; later columns make up for each one's error."""
+    """Round `weight` [out, in] column by column, and adjust later columns to offset the error."""
     w = weight.float().mT.contiguous().clone().mT  # a copy in which columns are contiguous
     ridge = (damping * hessian.diagonal().mean()).clamp(min=1e-12)
     inverse = torch.linalg.inv(hessian + ridge * torch.eye(len(hessian), device=w.device))
@@ -54,7 +55,7 @@ def gptq(weight, hessian, damping=0.01):
 
 
 def quantize_layer(layer):
-    """Use GPTQ where an expert saw enough rows, and plain rounding for a starved expert."""
+    """Quantise each expert with GPTQ, or with plain rounding if it received too few tokens."""
     for projection, weights in layer.weights.items():
         for expert, weight in enumerate(weights):
             starved, hessian = expert in layer.starved, layer.hessians[projection][expert]
@@ -73,11 +74,27 @@ def load(name, text):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", help="a hub name or a folder")
-    parser.add_argument("--routing", default="native", help="native, bypass, all, or a number")
-    parser.add_argument("--layers", type=int, help="quantise only the first few")
-    parser.add_argument("--sequences", type=int, default=8, help="of 256 tokens, to calibrate on")
-    parser.add_argument("--save", metavar="FOLDER", help="write the quantised model here")
+    parser.add_argument("model", nargs="?", help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument(
+        "--routing",
+        default="native",
+        help="which tokens an expert is calibrated on: 'native' uses the tokens that are routed to "
+        "it, and 'bypass' uses every token without changing the model's output; a number, or "
+        "'all', makes the router choose that many experts for each token (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--layers", type=int, metavar="N", help="quantise only the first N layers (default: all)"
+    )
+    parser.add_argument(
+        "--sequences",
+        type=int,
+        default=8,
+        metavar="N",
+        help="calibrate on N sequences of 256 tokens (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--save", metavar="FOLDER", help="save the rounded model in this new or empty folder"
+    )
     args = parser.parse_args()
     if args.save and (Path(args.save).is_file() or any(Path(args.save).glob("*"))):
         parser.error(f"--save must be a new or empty folder, so that no model is lost: {args.save}")
