@@ -48,7 +48,8 @@ explorer("load-recovery", (data) => {
       box("", box("title", `The load at step ${step}`),
         make("div", { class: "columns", style: `--even: ${100 * data.slots / experts.length / data.tokens}%` },
           experts.map(column)),
-        box("aside", `Tokens of each expert, out of ${data.tokens}. The dashed line is even load.`)),
+        box("aside", `Each bar counts the tokens that chose an expert. Each of the ${data.tokens} tokens chooses two experts.
+          The dashed line marks an even load.`)),
     );
     return `At step ${step}, with ${step < data.cureFrom ? "no balancing" : setting}, the busiest expert has ` +
       `${run.busiest[step].toFixed(2)} times the mean load. Experts with no token: ${run.dead[step]}.`;

@@ -33,7 +33,7 @@ explorer("text-routing", (data) => {
         title: `expert ${expert}: ${load[expert]} tokens` },
         make("i", { style: `height: ${(100 * load[expert]) / shown.length}%` }), make("small", {}, expert));
     view.replaceChildren(
-      box("title", `Tokens of each expert, out of ${shown.length}`),
+      box("title", `How many of the ${shown.length} tokens chose each expert`),
       box("columns", experts.map(column)),
       box("aside", "The chosen token’s experts are in colour."),
     );
