@@ -69,23 +69,34 @@ def _parser() -> argparse.ArgumentParser:
         "--ep",
         type=_count(2**14),
         metavar="RANKS",
-        help="spread the experts over this many ranks (default: the most, up to 8, that divide E)",
+        help="the number of expert-parallel ranks (GPUs) that share the experts (default: the "
+        "largest number up to 8 that divides the number of experts; 1 for a LoRA estimate)",
     )
     common.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    common.add_argument("--traceback", action="store_true", help="print the traceback of a failure")
+    common.add_argument(
+        "--traceback",
+        action="store_true",
+        help="if the command fails, print the full Python traceback",
+    )
 
     parser = argparse.ArgumentParser(
-        prog="moe-ref", description="Inspect the routing of MoE models, and estimate their costs."
+        prog="moe-ref",
+        description="Inspect the routing of Mixture-of-Experts (MoE) models, and estimate their "
+        "memory and compute.",
     )
     parser.add_argument("--version", action="version", version=f"moe-ref {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="{inspect,plan}")
 
-    about = "run a model over a text, and report where its tokens go"
+    about = "run a text through a model, and report how many tokens each expert receives"
     inspect = commands.add_parser("inspect", parents=[common], help=about, description=about)
     inspect.set_defaults(module="inspection")
     add = inspect.add_argument
-    add("model", metavar="MODEL", help="a hub name, or a folder with safetensors weights")
-    add("--text", required=True, metavar="FILE", help="the text to run through the model")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a model or a PEFT adapter: its name on the Hugging Face Hub, or its folder",
+    )
+    add("--text", required=True, metavar="FILE", help="the text file to run through the model")
     add("--encoding", help="the text's encoding, such as cp1252 or utf-16 (default: utf-8)")
     add(
         "--out",
@@ -105,9 +116,10 @@ def _parser() -> argparse.ArgumentParser:
         type=_count(2**17),
         default=512,
         metavar="N",
-        help="tokens in each forward pass (default: %(default)s)",
+        help="the number of tokens in each forward pass; no context carries over between passes "
+        "(default: %(default)s)",
     )
-    add("--device", help="a PyTorch device (default: cuda if there is one, else cpu)")
+    add("--device", help="the PyTorch device to run on (default: cuda if available, otherwise cpu)")
     add(
         "--dtype",
         choices=("auto", "bfloat16", "float16", "float32"),
@@ -115,21 +127,25 @@ def _parser() -> argparse.ArgumentParser:
         help="the dtype of the weights (default: the checkpoint's)",
     )
 
-    about = "print what a model's MoE layers cost, from its config.json alone"
+    about = (
+        "estimate the parameters, FLOPs, memory and communication of a model's MoE layers from "
+        "its config.json, without loading weights"
+    )
     plan = commands.add_parser("plan", parents=[common], help=about, description=about)
     plan.set_defaults(module="planning")
     add = plan.add_argument
     add(
         "model",
         metavar="CONFIG_OR_MODEL",
-        help=f"a config.json, its folder, a hub name, or one of {', '.join(MODEL_CONFIGS)}",
+        help="a config.json, a folder that holds one, a model's name on the Hugging Face Hub, or "
+        f"one of these presets: {', '.join(MODEL_CONFIGS)}",
     )
     add(
         "--tokens",
         type=_count(2**30),
         default=4096,
         metavar="N",
-        help="tokens on each rank in one step (default: %(default)s)",
+        help="the number of tokens that each rank processes in one step (default: %(default)s)",
     )
     add(
         "--dtype",
@@ -140,29 +156,33 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--training",
         action="store_true",
-        help="also count the backward pass, gradients and Adam's state",
+        help="estimate full training instead of inference: add the backward pass, gradients and "
+        "Adam's state",
     )
     add(
         "--quantize",
         choices=list(BYTES_PER_WEIGHT),
-        help="the quantised format of the routed experts (default: as they are stored)",
+        help="assume that the routed experts are quantised to this format (default: the "
+        "checkpoint's format)",
     )
     add(
         "--lora",
         type=_count(2**12),
         metavar="RANK",
-        help="estimate the memory of LoRA fine-tuning on one GPU",
+        help="estimate the memory needed to fine-tune the whole model on one GPU, with LoRA "
+        "adapters of this rank",
     )
     add(
         "--card",
         type=_gib,
         metavar="GIB",
-        help="say whether LoRA fits on a GPU with this much memory (rank 4 without --lora)",
+        help="say whether LoRA fine-tuning fits on a GPU with this many GiB of memory (the LoRA "
+        "rank is 4 unless you pass --lora)",
     )
     add(
         "--length",
         type=_count(2**30),
         metavar="N",
-        help="the sequence length for the LoRA estimate (default: all of --tokens)",
+        help="the sequence length for the LoRA estimate (default: the same as --tokens)",
     )
     return parser

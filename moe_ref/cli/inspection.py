@@ -84,7 +84,7 @@ def _report_path(args: argparse.Namespace) -> Path:
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"--out must be a file in a folder that exists, got {args.out}")
     if path.exists() and path.samefile(args.text):
-        raise ValueError(f"--out must not be the text itself, got {args.out}")
+        raise ValueError(f"--out must not be the text itself (the --text file), got {args.out}")
     if path.suffix in (".safetensors", ".json") or _holds_other_data(path):
         raise ValueError(
             f"--out must be a new HTML file or an earlier report, so that no model or other data "
@@ -109,7 +109,9 @@ def _device(name: str | None) -> torch.device:
             0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
         ).device
     except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"--device must be one that PyTorch has, got {name}: {error}") from error
+        raise ValueError(
+            f"--device must be a device that PyTorch can use here, got {name}: {error}"
+        ) from error
 
 
 def _tokenizer_source(loader: ModelLoader) -> str:
@@ -200,7 +202,10 @@ def _route(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Return each layer's load, and the ``[T, K]`` experts of the shown tokens, heaviest first."""
     if (highest := int(ids.max())) >= (rows := len(model.get_input_embeddings().weight)):
-        raise ValueError(f"the tokenizer must fit the model's {rows} tokens, got the id {highest}")
+        raise ValueError(
+            f"the tokenizer does not match the model: it gave the token id {highest}, but the "
+            f"model's vocabulary has only {rows} tokens"
+        )
     loads: dict[str, Tensor] = {}
     choices: dict[str, list[Tensor]] = defaultdict(list)
     latest: dict[str, Tensor] = {}
@@ -251,13 +256,14 @@ def _summary(name: str, load: Tensor, ranks: int, min_rows: int) -> dict[str, An
 
 
 def show(result: dict[str, Any], console: Console) -> None:
-    cut = " (stopped at --max-tokens; the text goes on)" if result["truncated"] else ""
+    cut = " (stopped at --max-tokens; the text is longer)" if result["truncated"] else ""
     console.print(printable(f"{result['model']}: {result['tokens']} tokens{cut}"), soft_wrap=True)
     table = Table(box=None, pad_edge=False)
     table.add_column("layer", overflow="fold")
-    for title in ("fewest", "most", "most /\nmean", f"busiest of\n{result['ep']} ranks"):
+    busiest_rank = f"busiest of {result['ep']}\nranks / mean"
+    for title in ("fewest\ntokens", "most\ntokens", "most /\nmean", busiest_rank):
         table.add_column(title, justify="right")
-    table.add_column("starved")
+    table.add_column("starved\nexperts")
     for layer in result["layers"]:
         starved = " ".join(map(str, layer["starved"][:4])) or "-"
         if len(layer["starved"]) > 4:

@@ -220,11 +220,10 @@ def _attention_matrices(keys: Mapping[str, Any], hidden: int, heads: int) -> lis
 
 
 def show(plan: dict[str, Any], console: Console) -> None:
+    console.print(printable("{model_type}: {moe_layers} of {layers} layers are MoE".format(**plan)))
     console.print(
-        printable(
-            "{model_type}: {moe_layers} of {layers} layers are MoE; D={hidden_size}, "
-            "F={expert_size}, E={num_experts}, K={top_k}".format(**plan)
-        )
+        "Hidden size {hidden_size}, expert size {expert_size}, {num_experts} experts, "
+        "{top_k} per token".format(**plan)
     )
     if plan["latent_size"]:
         console.print(f"The routed experts work in a latent space of width {plan['latent_size']}.")
@@ -240,15 +239,16 @@ def show(plan: dict[str, Any], console: Console) -> None:
     else:
         mode = "training" if plan["training"] else "inference"
         console.print(
-            f"EP={plan['ep']}, {plan['tokens_per_rank']} tokens per rank, {plan['dtype']}, {mode}"
+            f"Expert parallelism EP={plan['ep']}, {plan['tokens_per_rank']} tokens per rank, "
+            f"{plan['dtype']}, {mode}"
         )
         sections |= {
             "compute": {"per token": _short(plan["flops_per_token"], "FLOP")},
-            "memory, each rank": in_units(plan["memory_bytes_per_rank"]),
-            "sent, each rank and step": in_units(plan["wire_bytes_per_rank"]),
-            "ranks reached": {"by a token": f"{plan['ranks_per_token']:.2f}"},
-            "experts read in a layer": {
-                f"decoding {n}": f"{count:.1f}" for n, count in plan["experts_touched"].items()
+            "memory per rank": in_units(plan["memory_bytes_per_rank"]),
+            "sent per rank per step": in_units(plan["wire_bytes_per_rank"]),
+            "ranks reached": {"per token": f"{plan['ranks_per_token']:.2f}"},
+            "experts used per layer": {
+                f"{n}-token batch": f"{count:.1f}" for n, count in plan["experts_touched"].items()
             },
         }
     if lora:
@@ -260,25 +260,29 @@ def show(plan: dict[str, Any], console: Console) -> None:
             table.add_row("" if number else title, *row)
         table.add_section()
     console.print(table)
-    figures = "The figures above LoRA's" if lora else "These figures"
+    figures = "Except for the LoRA rows, these figures" if lora else "These figures"
     even = "" if only_lora else ", and assume even routing"
     console.print(f"{figures} cover the MoE layers only{even}.")
     if plan["expert_format"] and not plan["training"]:
         each = plan["bytes_per_expert_weight"]
         console.print(
-            f"The routed experts are {plan['expert_format']}: {8 * each:.3g} bits per weight."
+            f"The routed experts are quantised to {plan['expert_format']}: {8 * each:.3g} bits "
+            "per weight."
         )
     if lora:
         _show_verdict(lora, console)
     if not plan["known_family"]:
         kind = "gated" if plan["gated"] else "ungated"
         console.print(
-            f"This family has no preset, so its sizes were read from common keys: {kind} experts, "
-            f"and a shared expert of width {plan['shared_expert_size']}."
+            "This model family has no preset, so its sizes were read from the usual config keys. "
+            f"The estimate assumes {kind} experts, and a shared expert size of "
+            f"{plan['shared_expert_size']}."
         )
     if unread := ", ".join(plan["unread_keys"]):
         console.print(
-            printable(f"Warning: these keys may affect the costs, but were not used: {unread}")
+            printable(
+                f"Warning: these config keys may affect the costs, but were not used: {unread}"
+            )
         )
 
 

@@ -78,16 +78,18 @@ def findings(result: dict[str, Any]) -> list[str]:
         sum(len(layer[key]) for layer in layers) for key in ("load", "hot", "idle", "starved")
     )
     sentences = [
-        f"The hottest is expert {worst['load'].index(most)} of {worst['name']}. It takes "
-        f"{most / tokens:.0%} of the tokens, {worst['max_over_mean']:.1f} times an even share.",
-        f"{hot} of {experts} experts are hot: {result['hot_from']} times an even share or more.",
-        f"{starved} of {experts} experts are starved: fewer than {result['starved_below']} tokens "
-        f"each. Idle, with none at all: {idle}.",
+        f"The busiest expert is number {worst['load'].index(most)} in {worst['name']}. It "
+        f"receives {most / tokens:.0%} of the tokens, which is {worst['max_over_mean']:.1f} times "
+        "the layer's mean.",
+        f"{hot} of {experts} experts are hot: they receive at least {result['hot_from']} times "
+        "their layer's mean number of tokens.",
+        f"{starved} of {experts} experts are starved: they receive fewer than "
+        f"{result['starved_below']} tokens each. Idle experts, which receive no tokens: {idle}.",
     ]
     if tokens < result["tokens_to_judge"]:
         warning = (
-            f"This text is too short to judge by: with {tokens} tokens, chance alone makes experts "
-            f"look hot or idle. Use {result['tokens_to_judge']} or more."
+            f"This text is too short to judge the balance: with {tokens} tokens, chance alone can "
+            f"make experts look hot or idle. Use at least {result['tokens_to_judge']} tokens."
         )
         return [warning, *sentences]
     return sentences
@@ -122,9 +124,10 @@ def render(result: dict[str, Any], words: list[str], choices: list[list[list[int
 {escape(result["text"])}.</p>
 <ul>{"".join(f"<li>{escape(sentence)}</li>" for sentence in findings(result))}</ul>
 <h2>Load</h2>
-<p>A cell is one expert. White is an even share, full red 4 times that or more, full blue a
-quarter or less. A dot marks a starved expert. The ratios are over the mean. Click an expert to see
-every token that it takes.</p>
+<p>Each row is a layer, and each cell is an expert. A white cell received the layer's mean number of
+tokens. The deepest red is 4 times the mean or more, and the deepest blue is a quarter of it or
+less. A dot marks a starved expert. The two columns of numbers give the load of the busiest expert
+and of the busiest rank, as multiples of the mean. Click an expert to see its tokens.</p>
 <div class="scroll"><table>
 <thead><tr><th>layer</th><th>busiest<br>expert</th>
 <th>busiest of<br>{result["ep"]} ranks</th>{numbers}</tr></thead>
@@ -134,7 +137,8 @@ every token that it takes.</p>
 <ul>{"".join(_hot_and_idle(n, layer) for n, layer in enumerate(layers))}</ul>
 <h2 id="text-title">Text</h2>
 <p>{"All" if len(words) == result["tokens"] else "The first"} {len(words)} tokens, each coloured by
-the expert that it weighs most. With an expert picked, every token that it takes is coloured.</p>
+the expert with its largest routing weight. If you pick an expert, all the tokens that it receives
+are coloured instead.</p>
 <div id="picker"><label>Layer <select id="layer" autocomplete="off">{options}</select></label>
 <label>Expert <input id="only" type="number" min="0" autocomplete="off"></label>
 <div id="taken" role="status"></div></div>

@@ -221,7 +221,7 @@ def drop_every_word(folder):
             lambda f: (drop_the_tokenizer(f), edit_config(f, model_type="qwen3_moe")),
             "no vocabulary",
         ),
-        (lambda f: tiny("glm4_moe").save_pretrained(f), "must fit the model's 48 tokens"),
+        (lambda f: tiny("glm4_moe").save_pretrained(f), "vocabulary has only 48 tokens"),
         (lambda f: edit_config(f, n_routed_experts=0), "n_routed_experts must be at least 1"),
         (lambda f: edit_config(f, num_experts_per_tok=9), "at most the number of experts"),
         (lambda f: edit_config(f, moe_intermediate_size=2**20), "the config describes"),
@@ -362,9 +362,9 @@ def test_the_report_names_hot_and_idle_experts_and_holds_every_choice(inspect, t
         assert layer["idle"] == [e for e in range(8) if not load[e]] != []
         named = re.findall(rf'<button data-layer="{number}" value="(\d)"', page)
         assert list(map(int, named)) == layer["hot"] + layer["idle"]
-    assert "The hottest is expert" in page and "too short" not in page
+    assert "The busiest expert is" in page and "too short" not in page
     inspect(b"a" * 79)
-    assert "too short to judge by" in (tmp_path / "moe-report.html").read_text()
+    assert "too short to judge" in (tmp_path / "moe-report.html").read_text()
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
@@ -398,4 +398,4 @@ def test_the_table_and_the_progress_bar(folder, tmp_path, capsys, monkeypatch):
     )
     out, err = capsys.readouterr()
     assert "model.layers.1.mlp" in out and "of 16 experts are starved" in out and "5/5" in err
-    assert "too short to judge by" in out
+    assert "too short to judge" in out
