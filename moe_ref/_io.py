@@ -179,7 +179,7 @@ def load_tensors(path: str | os.PathLike[str]) -> tuple[dict[str, "Tensor"], dic
         # Without the copy, each tensor would keep the file mapped into memory.
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     if CHECKSUM in metadata and metadata[CHECKSUM] != _checksum(tensors, metadata):
-        raise ValueError(f"{path} is damaged: what it holds does not match its checksum")
+        raise ValueError(f"{path} is damaged: its contents do not match its checksum")
     return tensors, metadata
 
 

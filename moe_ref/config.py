@@ -162,7 +162,7 @@ _DEFAULT_BIAS_RATE = _DefaultRate(1e-3)
 
 @dataclass(frozen=True)
 class BalanceConfig:
-    """What keeps the experts evenly used.
+    """The settings for load balancing: the auxiliary losses and the bias update rate.
 
     Args:
         aux_loss: Coefficient of the balance loss over the batch.
@@ -184,7 +184,7 @@ class BalanceConfig:
 
 @dataclass(frozen=True)
 class MoEConfig:
-    """The function that one MoE layer computes. It names no backend, device or sharding.
+    """The sizes and routing of one MoE layer. Backend, device and sharding are set elsewhere.
 
     Args:
         hidden_size: D, the width of a token.
@@ -281,12 +281,13 @@ class MoEConfig:
 
 @dataclass(frozen=True)
 class Exact:
-    """Ask for the same output bits for a token in any batch and on any number of ranks.
+    """Exact mode: a token's output is bit-identical in any batch and on any number of ranks.
 
     Args:
-        contributors: The experts are cut into C equal slices whose sums are folded in a
-            fixed order. C divides E, and the number of ranks divides C.
-        fold: ``"v1"`` (a bf16 tree) or ``"v3"`` (an fp64 tree, rounded once).
+        contributors: C. The experts are split into C equal slices, and the slices' outputs are
+            added in a fixed order. C must divide E, and the number of ranks must divide C.
+        fold: How those outputs are added. Both versions add them in pairs, as a tree: ``"v1"`` in
+            bf16, and ``"v3"`` in fp64 with one rounding at the end.
     """
 
     contributors: int = 8

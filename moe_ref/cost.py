@@ -133,10 +133,10 @@ def experts_touched(config: MoEConfig, tokens: int, *, load: Any = None) -> floa
 
 
 def ranks_per_token(config: MoEConfig, ranks: int, *, load: Any = None) -> float:
-    """How many ranks a token is expected to need, its own included. Group limits lower it.
+    """Return the expected number of ranks that hold a token's experts, its own rank included.
 
-    With group limits or a load this is an estimate: a load does not say which experts get
-    chosen together.
+    Group-limited routing lowers this number. With group limits or a recorded load, the result is an
+    estimate, because a load does not say which experts get chosen together.
     """
     return sum(_chance_of_each_rank(config, ranks, load))
 
@@ -154,9 +154,11 @@ def wire_bytes(
     exact: Exact | None = None,
     load: Any = None,
 ) -> Traffic:
-    """What :func:`~moe_ref.parallel.shard_experts` sends for ``tokens`` tokens on each rank.
+    """Estimate the bytes that a rank sends under expert parallelism, for ``tokens`` per rank.
 
-    This leaves out the row counts and settings that ranks exchange first (144 bytes to each rank),
+    The estimate follows :func:`~moe_ref.parallel.shard_experts`.
+
+    It leaves out the row counts and settings that ranks exchange first (144 bytes to each rank),
     and the reduction of the replicated parameters' gradients once a step.
     """
     _check_model(config, num_layers)

@@ -28,7 +28,10 @@ def canonical_moe_fold_v1(partials: Tensor) -> Tensor:
 
 
 def canonical_moe_fold_fp64_v3(partials: Tensor) -> Tensor:
-    """Sum ``partials`` (``[C, ...]``; bf16, fp16 or fp32) as the same tree in fp64. Round once."""
+    """Sum ``partials`` (``[C, ...]``; bf16, fp16 or fp32) over C in fp64, and round once.
+
+    The order of the additions is that of :func:`canonical_moe_fold_v1`.
+    """
     check_partials("partials", partials, "v3")
     return fold(partials, "v3")
 

@@ -42,16 +42,20 @@ def grouped_linear(
     backend: str = "reference",
     validate: bool = True,
 ) -> Tensor:
-    """Return ``rows[group e] @ weight[e].T + bias[e]`` for every group, as ``[R, N]``.
+    """Apply a linear layer to each group of rows, using the weight of that group's expert.
+
+    For the rows of expert ``e``, the result is ``rows @ weight[e].T + bias[e]``. The whole result
+    has shape ``[R, N]``.
 
     Args:
         rows: ``[R, D]``, the groups back to back. Rows past the last group give zeros and
             get zero gradient, whatever they hold.
         weight: ``[E, N, D]``.
-        group_sizes: ``[E]`` integers.
+        group_sizes: ``[E]`` integers, the number of rows in each expert's group.
         bias: ``[E, N]``.
         backend: ``"reference"``, a loop that reads the sizes on the host, or ``"grouped_mm"``.
-        validate: Check the sizes, which is a host sync on a GPU. A plan's need no check.
+        validate: Check ``group_sizes``, which makes the CPU wait for the GPU. Sizes that come
+            from :func:`~moe_ref.permutation.plan` need no check.
     """
     check_tensor("rows", rows, ("R", "D"), FLOATS)
     dtypes = weight_dtypes(rows)
@@ -126,7 +130,11 @@ def loop_matmul(
     group_sizes: Tensor,
     linear: Callable[[Tensor, Tensor], Tensor] = F.linear,
 ) -> Tensor:
-    """One matmul per expert. Idle experts get zero gradients, since ``unbind`` fills them in."""
+    """Multiply each expert's group of rows by that expert's weight, with one matmul per expert.
+
+    An expert with no rows is skipped. It still gets a gradient of zeros, because the backward pass
+    of ``unbind`` fills in zeros for the matrices that were not used.
+    """
     sizes = group_sizes.tolist()
     *groups, unused = rows.split([*sizes, len(rows) - sum(sizes)])
     stack = weight.unbind() if isinstance(weight, Tensor) else weight

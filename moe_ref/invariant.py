@@ -20,10 +20,10 @@ _ONE_THREAD = 16384  # PyTorch splits a loop over more elements than this among 
 
 
 def invariant_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Return ``x @ weight.T``, with the same bits for a row in any batch, on any threads.
+    """Return ``x @ weight.T``, with each row bit-identical for any batch and number of threads.
 
-    ``x`` is ``[T, D]`` and ``weight`` is ``[N, D]``, both bf16, fp16 or fp32. It costs three
-    fp64 matmuls. A row that holds an infinity gives NaN.
+    ``x`` is ``[T, D]`` and ``weight`` is ``[N, D]``, both bf16, fp16 or fp32. It costs three fp64
+    matmuls. A row that holds an infinity gives NaN.
     """
     check_tensor("x", x, ("T", "D"), FLOATS[:3])
     check_tensor("weight", weight, ("N", x.shape[1]), (x.dtype,), x.device)
@@ -77,19 +77,23 @@ class InvariantLinear(torch.autograd.Function):
 
 
 def in_tiles(fn: Callable[..., Any], first: Tensor, *others: Tensor | None) -> Any:
-    """Apply a row-by-row ``fn``, which returns a tensor or a tuple of them, in fixed tiles.
+    """Apply a row-wise ``fn`` in tiles of a fixed size, so that no row depends on the batch size.
 
-    ``fn`` gets the same rows of ``first`` and of each of ``others``. It must not multiply
-    matrices, and has to accept rows of zeros, which pad the last tile.
+    ``fn`` gets the same rows of ``first`` and of each of ``others``, and returns a tensor or a
+    tuple of tensors. It must not multiply matrices, and has to accept rows of zeros, which pad the
+    last tile.
 
-    A CPU takes most of a tensor through vector instructions and the remainder through scalar
-    ones, whose ``exp`` differs in the last bit. A tile of 32 rows has no remainder. Long rows
-    go one to a tile, so each has the same remainder. A GPU needs no tiles, because it runs the
-    same instructions on every element.
+    Tiles are needed because a CPU processes most of a tensor with vector instructions and the
+    remainder with scalar ones, whose ``exp`` differs in the last bit. A tile of 32 rows has no
+    remainder. A long row gets a tile to itself, so every such row has the same remainder. A GPU
+    needs no tiles, because it runs the same instructions on every element.
     """
     for each in others:
         if each is not None and len(each) != len(first):
-            raise ValueError(f"others must have the {len(first)} rows of first, got {len(each)}")
+            raise ValueError(
+                f"each tensor in `others` must have {len(first)} rows, as `first` does, got "
+                f"{len(each)}"
+            )
     tensors = (first, *others)
     if first.device.type != "cpu" or len(first) == 0:
         return fn(*tensors)

@@ -47,11 +47,14 @@ class Plan:
 
 
 def plan(expert_ids: Tensor, num_experts: int, alignment: int = 1) -> Plan:
-    """Lay the slots of ``expert_ids`` (``[T, K]``) out by expert, keeping token order.
+    """Sort the slots of ``expert_ids`` (``[T, K]``) by expert, and record the row of each slot.
 
-    Each group is padded to a multiple of ``alignment`` rows. R is the most that any routing
-    could need, so no shape depends on the ids and the host never waits for a GPU. For that
-    reason only ids on the CPU are checked; elsewhere one out of range counts as empty.
+    Within an expert's group, the slots stay in token order. Each group is padded to a multiple of
+    ``alignment`` rows. The number of rows, R, is the most that any routing could need, so no shape
+    depends on the ids and the CPU never waits for the GPU.
+
+    For the same reason, the ids are checked only if they are on the CPU. On other devices, an id
+    that is out of range counts as an empty slot.
     """
     check_tensor("expert_ids", expert_ids, ("T", "K"), INTEGERS)
     check_int("num_experts", num_experts, minimum=1)
@@ -62,7 +65,11 @@ def plan(expert_ids: Tensor, num_experts: int, alignment: int = 1) -> Plan:
 
 
 def make_plan(expert_ids: Tensor, num_experts: int, alignment: int = 1) -> Plan:
-    """Lay the slots out by expert, in token order. Pad each group to ``alignment`` rows."""
+    """Sort the slots by expert, and record which row each slot goes to.
+
+    Within an expert's group, the slots stay in token order. Each group is padded to a multiple of
+    ``alignment`` rows.
+    """
     ids = empty_if_out_of_range(expert_ids, num_experts).flatten()
     num_slots, device = ids.shape[0], ids.device
     num_rows = (num_slots + num_experts * (alignment - 1)) // alignment * alignment
@@ -89,8 +96,8 @@ def permute(x: Tensor, plan: Plan, weights: Tensor) -> tuple[Tensor, Tensor]: ..
 def permute(x: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
     """Copy each token of ``x`` (``[T, D]``) to its rows, ``[R, D]``. Padding rows are zero.
 
-    Given ``weights`` (``[T, K]``), also return them in row order, ``[R]``. They are moved and
-    not applied: multiply by them once, here or in :func:`unpermute`.
+    Given ``weights`` (``[T, K]``), also return them in row order, ``[R]``. The rows are not
+    multiplied by them. Either do that yourself, or pass the weights to :func:`unpermute`.
     """
     _check_plan(plan, weights)
     num_tokens, top_k = plan.row_of_slot.shape
@@ -201,13 +208,13 @@ def _check_layout(plan: Plan) -> None:
     if by_slot != by_row:
         slot, row = min(by_slot ^ by_row)
         raise ValueError(
-            f"row_of_slot and slot_of_row must undo each other, got slot {slot} paired with "
-            f"row {row} in only one of them"
+            "row_of_slot and slot_of_row must be inverses of each other, but only one of them "
+            f"pairs slot {slot} with row {row}"
         )
     groups = zip((sizes.cumsum(0) - sizes).tolist(), counts.tolist(), strict=True)
     filled = {start + i for start, count in groups for i in range(min(count, len(slots)))}
     if ((counts < 0) | (counts > sizes)).any() or filled != {row for _, row in by_row}:
         raise ValueError(
-            f"counts must be the filled rows at the start of each of the groups "
-            f"{sizes.tolist()}, got {counts.tolist()}"
+            "counts must give each group's number of filled rows, and those rows must come first "
+            f"in the group; got {counts.tolist()} for group_sizes={sizes.tolist()}"
         )

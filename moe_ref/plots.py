@@ -129,7 +129,11 @@ def _cells(
 
 
 def expert_color(expert: int) -> str:
-    """Return the expert's colour as ``#rrggbb``. Past eight, hues step by the golden angle."""
+    """Return the colour that every plot uses for this expert, as ``#rrggbb``.
+
+    The first eight experts have a fixed palette. For later experts, the hue advances by the golden
+    angle each time, so that neighbouring experts look different.
+    """
     check_int("expert", expert, minimum=0)
     if expert < len(_COLORS):
         return _COLORS[expert]
@@ -137,7 +141,7 @@ def expert_color(expert: int) -> str:
 
 
 def use_style() -> None:
-    """Set matplotlib's defaults to the guide's."""
+    """Change matplotlib's global defaults to the style of the guide's figures."""
     mpl.rcParams.update(
         {
             "figure.figsize": (7.2, 3.2),

@@ -28,7 +28,7 @@ class BlockScaled(NamedTuple):
     """The rows that share a scale."""
 
     def dequantize(self) -> Tensor:
-        """Return the ``[R, D]`` fp32 values that this stands for."""
+        """Return the dequantised rows, ``[R, D]`` in fp32."""
         scales = self.scales.repeat_interleave(self.block_size, dim=0)
         return self.values.float() * scales[: len(self.values)]
 
@@ -47,8 +47,8 @@ def quantize_rows(
     check_sizes("group_sizes", group_sizes, len(rows), exact=False)
     if not allow_unaligned and (group_sizes.long() % block_size).any():
         raise ValueError(
-            f"group_sizes must be multiples of block_size={block_size}, or experts share scales; "
-            f"got {group_sizes.tolist()}. Use plan(..., alignment={block_size})"
+            f"group_sizes must be multiples of block_size={block_size}, so that no two experts "
+            f"share a scale; got {group_sizes.tolist()}. Use plan(..., alignment={block_size})"
         )
     padded = F.pad(rows.detach().float(), (0, 0, 0, -len(rows) % block_size))
     blocks = padded.unflatten(0, (-1, block_size))

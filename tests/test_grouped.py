@@ -178,7 +178,11 @@ def test_sizes_that_do_not_fit_raise(backend, sizes, device):
         ({"gate_up_proj": torch.ones(3, 3, 4)}, ValueError, r"gate_up_proj .*\[3, 4, 3\], got"),
         ({"gate_up_bias": torch.ones(4)}, ValueError, r"gate_up_bias must have shape \[3, 4\]"),
         ({"down_proj": torch.ones(3, 3, 2).half()}, TypeError, "down_proj must have dtype"),
-        ({"down_proj": torch.ones(0, 3, 2)}, ValueError, "down_proj must have no size of 0"),
+        (
+            {"down_proj": torch.ones(0, 3, 2)},
+            ValueError,
+            "down_proj must have no dimension of size 0",
+        ),
         ({"down_bias": torch.ones(3, 2)}, ValueError, r"down_bias must have shape \[3, 3\]"),
         ({"activation": "relu"}, ValueError, r"gate_up_proj must have shape \[3, 2, 3\]"),
         ({"activation": torch.tanh}, ValueError, r"activation's result .*\[6, 2\], got \[6, 4\]"),

@@ -66,5 +66,5 @@ def test_bad_arguments():
         invariant_linear(torch.ones(2, 3).double(), torch.ones(4, 3).double())
     with pytest.raises(ValueError, match=r"weight must have shape \[N, 3\], got \[3, 4\]"):
         invariant_linear(torch.ones(2, 3), torch.ones(3, 4))
-    with pytest.raises(ValueError, match="others must have the 2 rows of first, got 3"):
+    with pytest.raises(ValueError, match=r"`others` must have 2 rows, .* got 3"):
         in_tiles(torch.add, torch.ones(2), torch.ones(3))

@@ -182,12 +182,12 @@ def test_bad_chunks(sizes, order, message):
 @pytest.mark.parametrize(
     ("field", "values", "message"),
     [
-        ("row_of_slot", [[0], [2]], "must undo each other, got slot 0 paired with row 0"),
-        ("row_of_slot", [[2], [-1]], "must undo each other"),
-        ("slot_of_row", [1, 2, 0, 9], "must undo each other, got slot 9"),
+        ("row_of_slot", [[0], [2]], "must be inverses .* slot 0 with row 0"),
+        ("row_of_slot", [[2], [-1]], "must be inverses"),
+        ("slot_of_row", [1, 2, 0, 9], "must be inverses .* slot 9"),
         ("group_sizes", [4, 4], r"group_sizes must .* at most the 4 rows, got \[4, 4\]"),
-        ("group_sizes", [1, 2], r"counts must be .* groups \[1, 2\], got \[1, 1\]"),
-        ("counts", [2, 1], "counts must be the filled rows"),
+        ("group_sizes", [1, 2], r"got \[1, 1\] for group_sizes=\[1, 2\]"),
+        ("counts", [2, 1], "counts must give .* filled rows"),
         ("counts", [1], r"group_sizes must have shape \[1\], got \[2\]"),
     ],
 )

@@ -90,8 +90,9 @@ class Generation:
 
         if (setting("num_beams") or 1) > 1:
             raise ValueError(
-                f"num_beams must be 1, as beams change places between steps, got "
-                f"{setting('num_beams')}; generate first, then run the finished text"
+                "num_beams must be 1, because beam search reorders the sequences between steps, "
+                f"got {setting('num_beams')}; generate first, then run the finished text through "
+                "the model"
             )
         ends = [setting("eos_token_id")]
         if setting("stop_strings") or arguments.get("stopping_criteria"):

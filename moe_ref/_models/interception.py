@@ -92,8 +92,9 @@ class GivenIds(_TopKMode):
             ids_TK = ids_TK + best.gather(1, nth_TK) * empty_TK
         elif empty_TK.any():
             raise ValueError(
-                f"trace must fill all of a token's slots or none, as transformers' routers have "
-                f"no empty slot; got {ids_TK[empty_TK.any(dim=1)][0].tolist()}"
+                "trace must fill all of a token's slots or none, because transformers' routers "
+                "cannot leave a slot empty; got the expert ids "
+                f"{ids_TK[empty_TK.any(dim=1)][0].tolist()}"
             )
         self.selected = ids_TK
         return ids_TK.reshape(own.shape)

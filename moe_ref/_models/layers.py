@@ -197,7 +197,9 @@ class RoutedLayer:
 
     def check_slots(self, ids_TK: Tensor, slots: int) -> None:
         if (got := ids_TK.shape[1]) != slots:
-            raise ValueError(f"trace must have {slots} slots a token for {self.name!r}, got {got}")
+            raise ValueError(
+                f"trace must have {slots} slots per token for {self.name!r}, got {got}"
+            )
 
     def check_top_k(self, top_k: int) -> None:
         """Raise unless :meth:`with_top_k` can route with this K."""

@@ -92,7 +92,8 @@ class Tracker:
         if used > width or rows * used != math.prod(x.shape[:-1]):
             raise ValueError(
                 f"every layer must see the call's {rows} x {width} tokens, got "
-                f"{list(x.shape[:-1])} in {name!r}; pass the part of the model that does"
+                f"{list(x.shape[:-1])} in {name!r}; pass a submodule whose MoE layers all see the "
+                "same tokens"
             )
         key = name if call.runs[name] == 1 else f"{name}#{call.runs[name]}"
         return BatchSlice(key, self._batch, slice(call.columns.start, call.columns.start + used))
@@ -112,7 +113,7 @@ class Tracker:
         elif self._call is not None and self._call.runs and "decoder_input_ids" in kwargs:
             raise ValueError(
                 "every layer must see the same tokens, got an encoder's and then a decoder's; "
-                "pass one of the two in place of the whole model"
+                "pass the encoder or the decoder instead of the whole model"
             )
 
     @eager_hook

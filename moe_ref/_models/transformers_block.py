@@ -195,8 +195,8 @@ class TransformersLayer(RoutedLayer):
                     stack.enter_context(module.register_forward_pre_hook(hook))
             elif shared is not None:
                 warnings.warn(
-                    f"the shared expert of {self.name!r} has no submodule among {_DOWN_NAMES}, "
-                    "so it is not observed",
+                    f"the shared expert of {self.name!r} is not observed, because none of its "
+                    f"submodules has a known name for a down projection: {_DOWN_NAMES}",
                     stacklevel=2,
                 )
             yield

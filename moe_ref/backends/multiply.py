@@ -19,7 +19,7 @@ def router_weight_multiply(
 ) -> Tensor:
     """Return ``(x.float() * weights.float()).to(out_dtype)``, with no fp32 copy of ``x``.
 
-    The result and the gradient of ``x`` have the very bits of that formula. ``x`` is kept for
+    The result and the gradient of ``x`` are bit-identical to that formula. ``x`` is kept for
     backward only if ``weights`` needs a gradient. An fp64 input is multiplied in fp64.
 
     Args:

@@ -63,7 +63,10 @@ def _load_fp8() -> ExpertBlock:
 
 def _why_not_triton(call: Call) -> str | None:
     if callable(call.activation):
-        return f"it fuses only the named activations, got activation={call.activation!r}"
+        return (
+            "it fuses only the named activations, such as 'swiglu', and not a callable; got "
+            f"activation={call.activation!r}"
+        )
     # Other weights are padded to sizes that the kernels take, but quantised weights cannot be.
     if call.experts is not None:
         for weight in call.experts.quantized:
@@ -88,8 +91,9 @@ def _why_not_fp8(call: Call) -> str | None:
         depth, (height, width) = weight.shape[2], weight.block
         if depth % 16 or (width < depth and (height % 128 or width % 128)):
             return (
-                "it takes rows of a multiple of 16 weights, with one scale each or in blocks of "
-                f"multiples of 128, got {depth} in blocks of {height} x {width}"
+                "each weight row must have a multiple of 16 columns, and either one scale or "
+                f"scale blocks whose sides are multiples of 128; got {depth} columns in blocks of "
+                f"{height} x {width}"
             )
     return _why_not_triton(call) or _why_no_kernels(call.device, call.dtype, least=(8, 9))
 
@@ -138,9 +142,9 @@ def choose_backend(
 ) -> str:
     """Return the backend that :func:`~moe_ref.apply_experts` would run.
 
-    ``"auto"`` takes the fastest that can run, and never Triton's interpreter. Any other name
-    comes back unchanged, or raises with the reason why it cannot run. ``gradients=False`` asks
-    about an eager call under ``torch.no_grad()``.
+    ``"auto"`` picks the fastest backend that can run, but never Triton's interpreter. Any other
+    name is returned unchanged if that backend can run, and otherwise raises an error that says why.
+    Pass ``gradients=False`` to ask about an eager call under ``torch.no_grad()``.
     """
     check_choice("backend", backend, BACKENDS)
     return choose(backend, Call(torch.device(device), dtype, num_experts, activation, gradients))
@@ -217,7 +221,9 @@ def _import_kernels() -> _Imported:
     try:
         language = importlib.import_module("triton.language")
     except ImportError as error:
-        return _Imported(f"it needs Triton, which is made for Linux (pip install triton): {error}")
+        return _Imported(
+            f"it needs Triton, which officially supports only Linux (pip install triton): {error}"
+        )
     compiled = type(language.sum).__name__ == "JITFunction"
     if compiled and os.environ.get("TRITON_INTERPRET") == "1":
         return _Imported(

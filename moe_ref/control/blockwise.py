@@ -66,7 +66,8 @@ class BlockRunner:
         def before(block: nn.Module, args: Any, kwargs: Any) -> None:
             if block in order:
                 raise ValueError(
-                    f"each block must run once in a call, got {type(block).__name__} twice"
+                    f"each block must run once in a forward pass, but a {type(block).__name__} "
+                    "ran twice"
                 )
             now = tensors_in((args, kwargs))
             if order:

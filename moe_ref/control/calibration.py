@@ -71,7 +71,7 @@ def calibrate(
     wait_for_layer_completion: bool = True,
     propagate_error: bool = False,
 ) -> dict[str, LayerReport]:
-    """Run ``batches`` through ``model`` one layer at a time, and ``finish`` each layer in turn.
+    """Collect the experts' input statistics one layer at a time, and pass them to ``finish``.
 
     Args:
         model: Built on ``MoELayer``, or using transformers' experts interface. It runs in
@@ -125,7 +125,7 @@ def calibrate(
     # for by name, or if no layer ran at all.
     if missed := [layer.name for layer in waiting if layers is not None or not done]:
         raise ValueError(
-            f"the layers to calibrate must run when the model is called, got no run of {missed}"
+            f"the layers to calibrate must run when the model is called, but {missed} never ran"
         )
     return done
 

@@ -13,7 +13,7 @@ from moe_ref.control.recomputation import Control
 
 @contextmanager
 def override_routing(model: nn.Module, top_k: int | str) -> Iterator[None]:
-    """Route with another K: a number, or ``"all"`` for every expert of each layer.
+    """Send each token to ``top_k`` experts inside the block. ``"all"`` means every expert.
 
     Group limits are lifted. Hash layers are left alone, as their tables have K columns. The
     output changes, and with it the input of every later layer. To observe more experts without

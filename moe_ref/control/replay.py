@@ -25,7 +25,9 @@ from moe_ref.control.trace import RoutingTrace
 
 @contextmanager
 def replay_routing(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
-    """Make every router choose the ids in ``trace``. Weights are recomputed, so it still learns.
+    """Make every router choose the experts that ``trace`` recorded.
+
+    The routing weights are computed afresh, so the routers still get gradients.
 
     Calls take the trace's samples in order, and start again after the last sample. The batches may
     have any size and any padding, or be packed into rows with ``position_ids``. If the layers,
@@ -89,7 +91,10 @@ class _TraceReader:
         """The ids of one run, ``[T, K]``, and which of its rows the trace does not cover."""
         trace, key, (rows, known_T) = self.trace, where.key, self._rows(where)
         if key not in trace.num_experts:
-            raise ValueError(f"trace must hold every run of a layer, got none for {key!r}")
+            raise ValueError(
+                f"trace must hold every run of a layer, but it has no record of {key!r}; replay "
+                "on a model that runs its layers as the recorded model did"
+            )
         if (recorded := trace.expert_ids.get(key)) is None:
             return None
         ids_TK = torch.full((len(known_T), recorded.shape[1]), trace.num_experts[key])
@@ -100,8 +105,8 @@ class _TraceReader:
         self._check_lengths(complete=True)
         if 0 < self.samples.stop < len(self.trace):
             raise ValueError(
-                f"trace has {len(self.trace)} samples, got only {self.samples.stop}; "
-                "use trace.select(...) to replay a part"
+                f"trace has {len(self.trace)} samples, but only {self.samples.stop} were "
+                "replayed; use trace.select(...) to replay a part of it"
             )
 
     def _rows(self, where: BatchSlice) -> tuple[Tensor, Tensor]:
@@ -161,5 +166,6 @@ class _TraceReader:
         wrong = (got > lengths + generated) | ((got < lengths) & ~generated & complete)
         for n in wrong.nonzero()[:1]:
             raise ValueError(
-                f"trace has {int(lengths[n])} tokens in sample {start + int(n)}, got {int(got[n])}"
+                f"trace has {int(lengths[n])} tokens in sample {start + int(n)}, got "
+                f"{int(got[n])}; replay the same text, in the same order"
             )

@@ -84,7 +84,7 @@ class RoutingTrace:
     def from_sampler(
         cls, model: nn.Module, samples: Sequence[Any], *, fill: str = "refuse"
     ) -> "RoutingTrace":
-        """Return a trace of ids as inference engines store them, to replay on ``model``.
+        """Build a trace from the expert ids that an inference engine stored, for ``model``.
 
         Args:
             model: It gives the layers' names and sizes.
@@ -143,7 +143,7 @@ class RoutingTrace:
         return RoutingTrace(expert_ids, self.num_experts, *columns, fill="keep")
 
     def count_load(self) -> dict[str, Tensor]:
-        """Return the tokens that chose each expert, ``[E]`` for each layer."""
+        """Return how many tokens chose each expert, as an ``[E]`` tensor for each layer."""
         return {
             name: count_load(ids, self.num_experts[name]) for name, ids in self.expert_ids.items()
         }
@@ -166,7 +166,7 @@ class RoutingTrace:
         tensors, metadata = load_tensors(path)
         try:
             if metadata.get("format") != _FORMAT:
-                raise ValueError("it holds other tensors")
+                raise ValueError("it does not hold the tensors of a trace")
             if (version := metadata.get("version")) not in ("1", _FORMAT_VERSION):
                 raise ValueError(f"this release reads versions 1 and 2, got {version}")
             if version != "1" and CHECKSUM not in metadata:
@@ -176,7 +176,7 @@ class RoutingTrace:
             names = {f"expert_ids.{index}": name for index, name in enumerate(num_experts)}
             expert_ids = {name: tensors.pop(key) for key, name in names.items() if key in tensors}
             if tensors:
-                raise ValueError(f"it holds tensors of no layer: {list(tensors)}")
+                raise ValueError(f"it holds tensors that belong to no layer: {list(tensors)}")
             return cls(expert_ids, num_experts, **columns, fill="keep")
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if type(error) is KeyError else error
@@ -202,7 +202,7 @@ def _without_fill(name: str, ids_TK: Tensor, num_experts: int, fill: str) -> Ten
         token = int(filled_TK.nonzero()[0, 0])
         raise ValueError(
             f"expert_ids[{name!r}] must be a router's choices, got {ids_TK[token].tolist()} for "
-            f'token {token}, as samplers fill in a token that they never routed; pass fill="route" '
-            "to let the router choose there"
+            f"token {token}. Inference engines store such a placeholder for a token that they "
+            'never routed; pass fill="route" to let the router choose there'
         )
     return ids_TK.masked_fill(filled_TK, num_experts)

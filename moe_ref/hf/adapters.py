@@ -140,8 +140,9 @@ def _check_mixed_batch(tuner: Any, adapter_names: list[str]) -> None:
         if wanted != {bias.record.in_router}:
             raise ValueError(
                 f"adapter_names={adapter_names} needs other selection biases than those of the "
-                f"active {list(adapters_in_force(tuner))}; call set_adapter, and run the samples "
-                "of each adapter in a batch of their own"
+                f"active adapters {list(adapters_in_force(tuner))}, and a router can use only one "
+                "bias at a time; call set_adapter, and run each adapter's samples in a separate "
+                "batch"
             )
 
 

@@ -35,7 +35,7 @@ class _PendingRun(NamedTuple):
 
 
 class Balancer:
-    """Balance losses, bias updates and load for a training loop of your own.
+    """Add balance losses, bias updates and load counts to your own training loop.
 
     Inside its ``with`` block it follows the calls of ``model`` that have gradients enabled, and
     leaves out their padding. :class:`BalanceCallback` does the same inside a ``Trainer``.
@@ -53,8 +53,9 @@ class Balancer:
         for layer in self._layers:
             if isinstance(layer.module, MoELayer) and has_losses(layer.module.config.balance):
                 raise ValueError(
-                    f"{layer.name!r} must have no losses in its own config, as they would count "
-                    f"twice or not at all, got {layer.module.config.balance}"
+                    f"{layer.name!r} must have no losses in its own config, because a Balancer "
+                    "adds its own and the layer's would count twice or not at all; got "
+                    f"{layer.module.config.balance}"
                 )
         # The default rate passes, so that one script can serve families with and without biases.
         has_biases = any(layer.selection_biases() for layer in self._layers)
@@ -114,7 +115,10 @@ class Balancer:
         """
         self._check_open(True)
         if self._runs:
-            raise RuntimeError("add balancer.loss() to the loss of every call before step()")
+            raise RuntimeError(
+                "add balancer.loss() to the loss of every forward pass before you call "
+                "balancer.step()"
+            )
         device = next(iter(self._loads.values()), next(self._model.parameters())).device
         counts = [
             self._loads.pop(layer.name, torch.zeros(layer.num_experts).long()).to(device)
@@ -137,7 +141,10 @@ class Balancer:
 
     def _check_open(self, wanted: bool) -> None:
         if (self._hooks is not None) != wanted:
-            raise RuntimeError("use a Balancer inside one `with balancer:` block")
+            raise RuntimeError(
+                "use a Balancer inside one `with balancer:` block; it cannot be used outside the "
+                "block, or entered twice at once"
+            )
 
     @eager_hook
     def _before_call(self, model: nn.Module, args: Any) -> None:

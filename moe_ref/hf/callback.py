@@ -26,7 +26,7 @@ else:
 
 
 class BalanceCallback(TrainerCallback):
-    """Balance losses, bias updates and load in the logs, as one of a ``Trainer``'s ``callbacks``.
+    """A ``Trainer`` callback that adds balance losses, updates the biases and logs the load.
 
     It runs a :class:`Balancer` while training lasts. Its losses count in training, and not in
     evaluation. Each log entry gains two figures, for the tokens since the previous entry:
@@ -85,7 +85,10 @@ class BalanceCallback(TrainerCallback):
         if not (loss := self._balancer.loss()).requires_grad:
             return
         if not isinstance(output, dict):
-            raise TypeError("BalanceCallback needs the model's output by name: return_dict=True")
+            raise TypeError(
+                "BalanceCallback needs the model to return a ModelOutput or a dict; set "
+                "return_dict=True"
+            )
         # A trainer may ignore output["loss"] and make its own from the logits, as TRL's do. So our
         # loss is also attached to the other outputs, where it counts if output["loss"] is unused.
         scaler, counted = getattr(self._optimizer, "scaler", None), list[Tensor]()

@@ -143,8 +143,8 @@ def _check_experts(experts: Any, backend: str) -> None:
         )
     if _known_activation(experts) is None and backend == "triton":
         raise ValueError(
-            f"backend='triton' cannot run: the activation of {type(experts).__name__} is not one "
-            "that it fuses. backend='auto' runs it unfused"
+            f"backend='triton' cannot run: the activation of {type(experts).__name__} has no "
+            "fused kernel; use backend='auto', which runs it unfused"
         )
 
 

@@ -48,7 +48,9 @@ def prune(
     """
     check_choice("by", by, ("saliency", "count", "random"))
     if not 0 < check_finite("keep", keep) <= 1:
-        raise ValueError(f"keep must be a share, above 0 and at most 1, got {keep}")
+        raise ValueError(
+            f"keep must be a fraction of the experts, above 0 and at most 1, got {keep}"
+        )
     check_batches(batches)
     layers = find_layers(model)
     _check_model(model, layers)
@@ -121,7 +123,10 @@ def _score(
     scores = {}
     for name, count_E in counts.items():
         if not count_E.any() or not sums[name].isfinite().all():
-            raise ValueError(f"batches must bring tokens to {name!r}, whose outputs must be finite")
+            raise ValueError(
+                f"the experts of {name!r} cannot be ranked: the batches must send tokens to this "
+                "layer, and its outputs must be finite"
+            )
         score_E = count_E if by == "count" else sums[name] / count_E.clamp(min=1)
         scores[name] = torch.rand_like(score_E) if by == "random" else score_E
     return scores, top_k

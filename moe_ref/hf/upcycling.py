@@ -31,7 +31,7 @@ def upcycle(mlp: nn.Module, num_experts: int, top_k: int, *, backend: str = "aut
             roles are found by running the MLP. If no expert can compute the same function, this
             raises.
         num_experts: The number of experts, E.
-        top_k: The slots of each token, K.
+        top_k: The number of experts per token, K.
         backend: As for :class:`~moe_ref.MoELayer`.
     """
     check_type("mlp", mlp, nn.Module)
@@ -58,8 +58,8 @@ def _identify(mlp: nn.Module) -> tuple[Activation, Projection, Projection]:
         if same_function(functools.partial(_expert, activation, first, down), mlp, len(down[0])):
             return activation, first, down
     raise ValueError(
-        "mlp must be two or three nn.Linear around SwiGLU, GeGLU, exact GELU, ReLU or squared "
-        f"ReLU, and nothing else; no such expert equals this {type(mlp).__name__}"
+        "mlp must be two or three nn.Linear layers around SwiGLU, GeGLU, exact GELU, ReLU or "
+        f"squared ReLU, and nothing else; this {type(mlp).__name__} computes a different function"
     )
 
 

@@ -27,7 +27,7 @@ def canonical_moe_fold_v1(partials: Array) -> Array:
 
 
 def canonical_moe_fold_fp64_v3(partials: Array) -> Array:
-    """The same tree in fp64, rounded once to the dtype of ``partials``: bf16, fp16 or fp32.
+    """Add ``partials`` (bf16, fp16 or fp32) as a tree of pairs in fp64, and round once.
 
     It needs x64: ``jax.config.update("jax_enable_x64", True)``, or ``with jax.enable_x64():``
     around the outermost call.

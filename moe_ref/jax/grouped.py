@@ -32,10 +32,13 @@ _OLD_JAX = "it needs JAX 0.11 or newer, and so Python 3.12 or newer"
 def grouped_linear(
     rows: Array, weight: Array, plan: Plan, bias: Array | None = None, *, backend: str = "auto"
 ) -> Array:
-    """Return ``rows[group e] @ weight[e].T + bias[e]`` for every group, as ``[R, N]``.
+    """Apply a linear layer to each group of rows, using the weight of that group's expert.
 
-    Caveat: the padding rows inside a group are multiplied like any other, so keep them finite.
-    Rows past the last group give zeros and get zero gradient, whatever they hold.
+    For the rows of expert ``e``, the result is ``rows @ weight[e].T + bias[e]``. The whole result
+    has shape ``[R, N]``.
+
+    The padding rows inside a group are multiplied like any other, so keep them finite. Rows past
+    the last group give zeros and get zero gradient, whatever they hold.
 
     Args:
         rows: ``[R, D]``, as :func:`permute` lays them out.
@@ -86,8 +89,8 @@ def choose_backend(backend: str, dtype: Any, tile: int = PALLAS_TILE) -> str:
         raise ValueError(f"backend='pallas' cannot run: {reason}")
     if reason.startswith(_OLD_JAX):  # warn only here, because the user can upgrade JAX
         warnings.warn(
-            f"this GPU runs the slow portable loop in place of the Pallas kernel: {reason}. "
-            "Pass backend='portable' to accept that",
+            f"this GPU runs the slow portable loop in place of the Pallas kernel: {reason}. Pass "
+            "backend='portable' to silence this warning",
             stacklevel=2,
         )
     return "portable"

@@ -27,7 +27,7 @@ from moe_ref.jax.routing import (
 
 
 class MoEOutput(NamedTuple):
-    """What :func:`moe` returns. These four fields never change."""
+    """What :func:`moe` returns. It will always have four fields, so you can unpack it."""
 
     output: Array
     """The shape and dtype of ``x``."""
@@ -58,7 +58,7 @@ def moe(
     *,
     backend: str = "auto",
 ) -> MoEOutput:
-    """A Mixture-of-Experts layer as a pure function: the twin of :class:`~moe_ref.MoELayer`.
+    """Run a Mixture-of-Experts layer. This is :class:`~moe_ref.MoELayer` as a pure function.
 
     It works under ``jit``, ``grad``, ``vmap`` and ``checkpoint``, and no shape depends on the
     routing. A bad token id or expert id raises if it is concrete. If it is traced, as an

@@ -46,7 +46,7 @@ def expert_parallel_moe(
     receive_capacity: int | None = None,
     backend: str = "auto",
 ) -> tuple[MoEOutput, Array]:
-    """:func:`moe` on a mesh. Arguments and results are global arrays.
+    """Run :func:`moe` with expert parallelism on a mesh. Arguments and results are global arrays.
 
     The first dimension of ``x`` is split over the data axis and the expert axis. Each device
     routes its own share, so ``capacity_factor`` and the losses apply to each share separately.

@@ -44,7 +44,7 @@ class Plan:
 
 
 def plan(expert_ids: Array, num_experts: int, alignment: int = 1) -> Plan:
-    """Lay the slots of ``expert_ids`` (``[T, K]``) out by expert, keeping token order.
+    """Sort the slots of ``expert_ids`` (``[T, K]``) by expert, keeping token order within each.
 
     Each group is padded to whole tiles of ``alignment`` rows. R is the most that any routing
     could need, so no shape depends on the ids and one compilation serves them all.

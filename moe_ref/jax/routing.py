@@ -73,11 +73,11 @@ def route(
     token_mask: Array | None = None,
     expert_ids: Array | None = None,
 ) -> Routing:
-    """Choose experts for each row of ``logits`` and weigh them.
+    """Choose each token's experts from its ``logits``, and compute their routing weights.
 
     Args:
         logits: ``[T, E]``, the router's output.
-        top_k: The slots of each token, K. Static under ``jit``, as is ``config``.
+        top_k: The number of experts per token, K. Static under ``jit``, as is ``config``.
         config: The score, the selection and the normalisation.
         selection_bias: ``[E]``. It affects which experts are chosen, but not their weights.
         token_mask: ``[T]``, true for real tokens. The others get empty slots.
@@ -120,7 +120,7 @@ def _check_arguments(
         if config.selection == "expert_choice":
             raise ValueError("expert choice needs selection_bias=None, got an array")
     if expert_ids is None and config.hash_vocab_size is not None:
-        raise ValueError("hash routing needs expert_ids, the tokens' rows of the table, got None")
+        raise ValueError("hash routing needs expert_ids, got None; pass hash_table[token_ids]")
     if expert_ids is None and config.selection_bias and selection_bias is None:
         raise ValueError("config.selection_bias=True needs a selection_bias array, got None")
 

@@ -158,7 +158,7 @@ def quantized_product(
     total = tl.zeros((rows.shape[0], inputs.shape[0]), tl.float32)
     following = load_scales(scales_ptr, expert, rows, 0, P)
     for k in range(0, P.depth, P.step):
-        # Triton loads ahead only what is wide and aligned, which the scales are not.
+        # Triton prefetches only large, aligned loads, so the scales are prefetched by hand.
         scales = as_fp32(following, P)
         following = load_scales(scales_ptr, expert, rows, k + P.step, P)
         words = _load_words(words_ptr, expert, rows, k, P)

@@ -130,7 +130,7 @@ def _gate_up_backward(
         del weight
         grads["x"] = combine(dx, inputs.expert_ids, None, layout, target, layout.num_experts)
         del dx
-    # An adapter's gradient is never wide enough to pay for a sorted copy of x.
+    # An adapter's gradient has too few columns to be worth a sorted copy of x.
     width = gate_up.weight.shape[1] if "gate_up" in needed else 0
     rows = sorted_rows(x, layout.memory, layout, target, width)
     grads |= _weight_grads("gate_up", gate_up, dh, rows, adapter, needed, layout, target)

@@ -1,4 +1,4 @@
-"""The permutation as a separate copy, which wide experts prefer to a gather in their matmul."""
+"""Copy the rows into expert order. For large experts this beats gathering inside the matmul."""
 
 import functools
 

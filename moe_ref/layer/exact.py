@@ -30,18 +30,19 @@ def check_exact(exact: Exact, config: MoEConfig, backend: str) -> None:
         )
     if config.capacity_factor is not None:
         raise ValueError(
-            "exact mode needs capacity_factor=None, since a drop depends on the other tokens, "
-            f"got {config.capacity_factor}"
+            "exact mode needs capacity_factor=None, because whether a token is dropped depends "
+            f"on the other tokens in the batch; got {config.capacity_factor}"
         )
     if config.router.selection != "top_k":
         raise ValueError(
-            "exact mode needs selection='top_k', since an expert's choice depends on the other "
-            f"tokens, got {config.router.selection!r}"
+            "exact mode needs selection='top_k', because expert choice depends on the other "
+            f"tokens in the batch; got {config.router.selection!r}"
         )
     if backend not in ("auto", "triton", "reference"):
         raise ValueError(
-            "exact mode needs backend 'auto', 'triton' or 'reference', since the library may "
-            f"tile a matmul by its number of rows, got {backend!r}"
+            "exact mode needs backend 'auto', 'triton' or 'reference', because the other "
+            "backends may sum a matmul in an order that depends on the batch size; got "
+            f"{backend!r}"
         )
 
 
@@ -130,7 +131,8 @@ class ExactSharedExpert(SharedExpert):
     def _gate_weight(self) -> Tensor:
         if not isinstance(self.gate, torch.nn.Linear):
             raise TypeError(
-                "exact mode needs shared_expert.gate to be an nn.Linear, since it multiplies by "
-                f"the weight itself, got {type(self.gate).__module__}.{type(self.gate).__name__}"
+                "exact mode needs shared_expert.gate to be an nn.Linear, because it reads the "
+                "weight directly and does not call the module; got "
+                f"{type(self.gate).__module__}.{type(self.gate).__name__}"
             )
         return self.gate.weight

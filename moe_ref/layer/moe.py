@@ -24,7 +24,7 @@ from moe_ref.routing.losses import auxiliary_loss
 
 
 class MoEOutput(NamedTuple):
-    """What :class:`MoELayer` returns. These four fields never change."""
+    """What :class:`MoELayer` returns. It will always have four fields, so you can unpack it."""
 
     output: Tensor
     """The shape and dtype of ``x``."""
@@ -37,13 +37,13 @@ class MoEOutput(NamedTuple):
 
 
 class MoELayer(nn.Module):
-    """A Mixture-of-Experts layer, to stand where a transformer has its MLP.
+    """A Mixture-of-Experts layer, which replaces the MLP in a transformer block.
 
     Args:
         config: The function to compute.
         backend: As for :func:`apply_experts`. The ``repr`` shows which one ``"auto"`` takes on
             the current device.
-        exact: Give a token the same bits in any batch; see :class:`~moe_ref.Exact`.
+        exact: Make a token's output bit-identical in any batch; see :class:`~moe_ref.Exact`.
         device: Where to create the parameters.
         dtype: Their dtype. The router computes in fp32 (fp64 for fp64).
 
@@ -104,14 +104,18 @@ class MoELayer(nn.Module):
         token_mask: Tensor | None = None,
         expert_ids: Tensor | None = None,
     ) -> MoEOutput:
-        """Run the layer. Nothing is mutated: losses and counts are returned.
+        """Route the tokens, run their experts, and return an :class:`MoEOutput`.
+
+        The call does not change the layer's state. It returns the auxiliary loss and each expert's
+        load, and you pass that load to :meth:`update_bias`.
 
         Args:
             x: ``[..., S, D]`` or ``[T, D]``.
             token_ids: ``[..., S]`` or ``[T]``. Only hash routing reads them.
-            token_mask: ``[..., S]`` or ``[T]``, true for real tokens. The others give zeros and
-                count for nothing.
-            expert_ids: ``[..., S, K]`` or ``[T, K]``. Use these experts, with fresh weights.
+            token_mask: ``[..., S]`` or ``[T]``, true for real tokens. The other tokens give
+                zeros, and are left out of the load and the losses.
+            expert_ids: ``[..., S, K]`` or ``[T, K]``. Overrides the router's choice of experts.
+                The router still computes their weights.
         """
         config, router, transport = self.config, self.router, self._transport
         tokens = Tokens.of(x, token_ids, token_mask, expert_ids, config.hidden_size)
@@ -148,11 +152,13 @@ class MoELayer(nn.Module):
     def update_bias(self, load: Tensor) -> None:
         """Nudge the selection bias towards even load: ``bias += rate * sign(mean - load)``.
 
-        Call it once per optimiser step, with ``load`` summed over microbatches and ranks. A
-        layer with no selection bias has nothing to update, so a loop over a mixed model works.
-        But if such a layer's router is learned and you set a ``bias_rate``, the call raises.
-        A sharded layer sums over its mesh itself, so every rank must make the call; counts that
-        are already summed give the same step.
+        Call it once per optimiser step, with ``load`` summed over microbatches and ranks. If the
+        layer has no selection bias, the call does nothing, so you can loop over all the layers of a
+        model. The exception is a learned router for which you set a ``bias_rate``: without a
+        selection bias, that raises.
+
+        A sharded layer sums ``load`` over its mesh itself, so every rank must make the call.
+        Passing counts that are already summed gives the same update.
         """
         check_tensor("load", load, (self.config.num_experts,), INTEGERS)
         found = (getattr(each, "selection_bias", None) for each in self.router.modules())

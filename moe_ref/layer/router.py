@@ -69,7 +69,10 @@ class Router(nn.Module):
     def _check_table(self, table: Tensor) -> None:
         config = self.config
         if config.router.hash_vocab_size is None:
-            raise ValueError("hash_table needs RouterConfig(hash_vocab_size=V), got None")
+            raise ValueError(
+                "hash_table needs RouterConfig(hash_vocab_size=V), but this router has "
+                "hash_vocab_size=None"
+            )
         check_table(table, config.router.hash_vocab_size, config.num_experts, config.top_k)
 
     def __setattr__(self, name: str, value: Any) -> None:

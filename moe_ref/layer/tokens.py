@@ -108,6 +108,6 @@ def _check_obeyed(ids_TK: Tensor, given_TK: Tensor, mask_T: Tensor | None) -> No
     differ_T = (ids_TK != given_TK).any(dim=1)
     if values_are_readable(ids_TK) and (differ_T if mask_T is None else differ_T & mask_T).any():
         raise ValueError(
-            "layer.router must use its fourth argument, expert_ids, when that is not None, "
-            "got other ids back; forced and replayed routing need it"
+            "layer.router must use its fourth argument, expert_ids, when that is not None, but "
+            "it returned different ids; forced and replayed routing depend on this"
         )

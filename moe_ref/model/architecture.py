@@ -56,8 +56,8 @@ class ModelConfig:
         check_type("multi_token_prediction", self.multi_token_prediction, bool)
         if self.moe.hidden_size % (2 * self.num_heads):
             raise ValueError(
-                f"num_heads must cut hidden_size={self.moe.hidden_size} into heads of even size "
-                f"(rotary positions turn pairs of channels), got {self.num_heads}"
+                f"num_heads must split hidden_size={self.moe.hidden_size} into heads of even "
+                f"size, because rotary embeddings rotate pairs of channels; got {self.num_heads}"
             )
         if self.num_dense_layers > self.num_layers:
             raise ValueError(

@@ -142,11 +142,13 @@ def _check_arguments(
     check_non_negative("mtp_weight", mtp_weight)
     if len(batch) == 0 or len(batch) % microbatches:
         raise ValueError(
-            f"microbatches must cut the {len(batch)} sequences into equal, non-empty parts, "
-            f"got {microbatches}"
+            f"microbatches must split the {len(batch)} sequences into equal, non-empty parts, got "
+            f"{microbatches}"
         )
     if batch.shape[1] < (shortest := 2 + model.config.multi_token_prediction):
-        raise ValueError(f"batch must have at least {shortest} tokens a row, got {batch.shape[1]}")
+        raise ValueError(
+            f"batch must have at least {shortest} tokens per row, got {batch.shape[1]}"
+        )
     if model.embedding is None or model.head is None:
         raise ValueError("model must be whole (stage=None), got one pipeline stage")
 

@@ -203,8 +203,9 @@ class Transformer(nn.Module):
         if self._recompute == "full" and torch.is_grad_enabled():
             if cache is not None:
                 raise ValueError(
-                    "recompute='full' would add to the cache twice, so it needs cache=None or "
-                    "torch.no_grad(), got a cache with gradients on"
+                    "recompute='full' cannot use a KV cache while gradients are enabled, because "
+                    "recomputation would add to the cache twice; pass cache=None, or use "
+                    "torch.no_grad()"
                 )
             return recompute_block(layer, x, token_ids, token_mask, self._use_reentrant)
         return layer(x, token_ids, token_mask, cache, self._recompute == "moe", self._use_reentrant)

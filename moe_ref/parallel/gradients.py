@@ -30,7 +30,7 @@ _STARTED_EQUAL: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 @torch.no_grad()
 def reduce_gradients(module: nn.Module, mesh: DeviceMesh) -> None:
-    """Turn each rank's gradients into those of the mean of all the ranks' losses.
+    """Average the gradients over the ranks, giving the gradient of the ranks' mean loss.
 
     Call it on every rank, once a step, after the last backward. ``mesh`` spans every rank that
     has a batch of its own, even an empty one. What FSDP has already averaged is left alone.
@@ -69,7 +69,7 @@ def param_groups(module: nn.Module) -> list[dict[str, Any]]:
 def clip_grad_norm_(module: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
     """Scale the gradients down to ``max_norm``, and return the norm that they had.
 
-    It is the norm that one process would find, wherever the experts live. Call it on every
+    The norm covers the experts of all ranks, as if one process held them. Call it on every
     rank, after :func:`reduce_gradients`. ``max_norm=math.inf`` only measures.
     """
     check_type("module", module, nn.Module)
@@ -127,7 +127,10 @@ def _with_gradients(module: nn.Module, mesh: DeviceMesh) -> list[Any]:
         dist.all_reduce(found, dist.ReduceOp.MAX, group)
     layouts = found.tolist()[:-1]
     if 2 in layouts:
-        raise TypeError("module must have dense gradients, got a sparse one; use sparse=False")
+        raise TypeError(
+            "module must have dense gradients, got a sparse one; build its embeddings with "
+            "sparse=False"
+        )
     weights = [weight for weight, layout in zip(weights, layouts, strict=True) if layout]
     for weight in weights:
         if weight.grad is None:
@@ -160,9 +163,9 @@ def _needs_averaging(weight: Tensor, group: Any) -> bool:
     shared = ranks & set(_ranks(weight.device_mesh)) if isinstance(weight, DTensor) else {None}
     if 1 < len(shared) < len(ranks):
         raise ValueError(
-            f"each dimension of mesh must lie wholly inside or outside a parameter's mesh, got "
-            f"ranks {sorted(ranks)}, of which a parameter is spread over {len(shared)}; pass the "
-            "mesh with all of its dimensions"
+            "each dimension of mesh must lie wholly inside or outside a parameter's mesh, but "
+            f"one dimension has the ranks {sorted(ranks)}, and a parameter is spread over only "
+            f"{len(shared)} of them; pass the mesh with all of its dimensions"
         )
     return len(shared) < len(ranks)
 

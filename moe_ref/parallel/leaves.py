@@ -47,17 +47,21 @@ def fold_across_ranks(
     transport: str = "variable",
     chunk_rows: int = 4096,
 ) -> Tensor:
-    """Bring each row's C leaves to the rank that owns the row, and fold them there.
+    """Sum each row's partial results across ranks, in the fixed order that exact mode uses.
 
-    The result is ``[len(owned.ids), D]``, with zeros for padding. In backward each leaf gets its
-    row's gradient, and padding gets zero. A bad argument on one rank raises on every rank.
+    Each row has C partial results, called leaves, one from each contributor (a slice of the
+    experts). The leaves are sent to the rank that owns the row, and summed there. The order of the
+    additions is fixed, so the sum is bit-identical on any number of ranks.
+
+    The result is ``[len(owned.ids), D]``, with zeros for padding. In the backward pass each leaf
+    gets its row's gradient, and padding gets zero. A bad argument on one rank raises on every rank.
 
     Args:
         leaves: ``[C / P, N, D]``. Rank p of P holds contributors ``p * C / P`` onwards.
         rows: The N rows of ``leaves``, in any order. Every owned row must be among them.
         owned: The rows that this rank wants. No id may have two owners.
         mesh: The P ranks, as one dimension.
-        exact: C and the version of the fold.
+        exact: The number of contributors, C, and the version of the fold.
         transport: ``"variable"`` sends each owner just its rows; ``"all_to_all"`` pads those to
             one length; ``"all_gather"`` sends everything to everyone. All give the same bits.
             What :func:`dispatch` calls ``"all_to_all"`` is ``"variable"`` here.
@@ -150,7 +154,7 @@ def _find_rows(wanted: Tensor, rows: Rows) -> Tensor:
         if len(repeated := values[1:][values[1:] == values[:-1]]):
             raise ValueError(f"{name} must name each valid row once, got {int(repeated[0])} twice")
     if len(missing := wanted[~torch.isin(wanted, ids)]):
-        raise ValueError(f"rows must include every owned row, got none with id {int(missing[0])}")
+        raise ValueError(f"rows must include every owned row, but id {int(missing[0])} is missing")
     return index[order[torch.searchsorted(ids, wanted)]]
 
 

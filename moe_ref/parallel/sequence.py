@@ -1,4 +1,4 @@
-"""Packed sequences cut over ranks (context parallelism), and K3 between trainer and sampler."""
+"""Split packed sequences over ranks (context parallelism), and estimate KL divergence with K3."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,11 @@ from moe_ref.parallel.collectives import (
 
 
 def document_lengths(position_ids: Tensor) -> list[int]:
-    """The lengths of packed documents. A document starts wherever the position does not rise."""
+    """Return the length of each document in a packed sequence, from its ``[S]`` position ids.
+
+    A new document starts at every position id that is not greater than the one before it. For
+    example, ``[0, 1, 2, 0, 1]`` gives ``[3, 2]``.
+    """
     check_tensor("position_ids", position_ids, ("S",), INTEGERS)
     positions = position_ids.long()
     starts = (positions.diff(prepend=positions[:1]) <= 0).nonzero()[:, 0]

@@ -114,7 +114,9 @@ def outline(values: Mapping[str, Any]) -> Outline:
     model_type = str(given.get("model_type", "unknown"))
     for family, reason in _NOT_MODELLED.items():
         if re.match(family, model_type):
-            raise ValueError(f"{model_type} does not fit the cost model: it has {reason}")
+            raise ValueError(
+                f"the cost model does not support {model_type}, because it has {reason}"
+            )
     implied = next((keys for family, keys in _IMPLIED.items() if re.match(family, model_type)), {})
     keys = _TrackedKeys(implied | given)
 
@@ -202,7 +204,9 @@ def _sparse_layers(keys: Keys, layers: int) -> list[int]:
     for key in names:
         if isinstance(kinds := keys.get(key), list | str):
             if len(kinds) < layers:
-                raise ValueError(f"{key} must cover the {layers} layers, got {len(kinds)}")
+                raise ValueError(
+                    f"{key} must have an entry for each of the {layers} layers, got {len(kinds)}"
+                )
             for kind in kinds if key == "mlp_layer_types" else ():
                 check_choice(key, kind, ("dense", "sparse", "moe", "hash_moe"))
             return [i for i in range(layers) if kinds[i] in _SPARSE_KINDS]

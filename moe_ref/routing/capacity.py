@@ -40,8 +40,8 @@ def drop_over_capacity(
     """Drop the slots that do not fit their expert. The other weights stay as they were.
 
     A full expert keeps the earliest tokens (``"position"``) or the largest weights
-    (``"weight"``). Either way a token's fate depends on the rest of the batch. A token whose slots
-    are all empty, as a masked token's are, does not count towards the capacity.
+    (``"weight"``). Either way, the rest of the batch decides whether a slot is dropped. A token
+    whose slots are all empty, as a masked token's are, does not count towards the capacity.
     """
     check_type("routing", routing, Routing)
     check_choice("policy", policy, _DROP_POLICIES)

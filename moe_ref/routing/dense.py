@@ -19,7 +19,10 @@ from moe_ref.routing.selection import best
 def to_dense(
     expert_ids: Tensor, weights: Tensor, num_experts: int, *, validate: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Return a boolean map and the weights, both ``[T, E]``. Repeated ids add up."""
+    """Convert ``[T, K]`` expert ids and weights to a boolean routing map and weights, ``[T, E]``.
+
+    If a token has the same expert in several slots, the weights of those slots are added.
+    """
     check_int("num_experts", num_experts, minimum=1)
     check_tensor("expert_ids", expert_ids, ("T", "K"), INTEGERS)
     check_tensor("weights", weights, expert_ids.shape, FLOATS, expert_ids.device)
@@ -36,9 +39,12 @@ def to_dense(
 def to_compact(
     routing_map: Tensor, weights: Tensor, top_k: int, *, validate: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Return ids and weights, both ``[T, K]``, heaviest first; unused slots are empty.
+    """Convert a ``[T, E]`` routing map and its weights to expert ids and weights, both ``[T, K]``.
 
-    A row with more than ``top_k`` experts raises. With ``validate=False`` it keeps its heaviest.
+    Each token's experts are ordered from the largest weight to the smallest. If a token has fewer
+    than ``top_k`` experts, its other slots get the empty id E and a weight of 0. A token with more
+    than ``top_k`` experts raises an error. With ``validate=False``, such a token keeps the experts
+    with the largest weights instead.
     """
     check_tensor("routing_map", routing_map, ("T", "E"), (torch.bool,))
     check_tensor("weights", weights, routing_map.shape, FLOATS, routing_map.device)
@@ -47,7 +53,10 @@ def to_compact(
     if validate and num_tokens and values_are_readable(routing_map):
         most = int(routing_map.sum(dim=-1).max())
         if most > top_k:
-            raise ValueError(f"top_k must hold the {most} experts of the fullest row, got {top_k}")
+            raise ValueError(
+                f"top_k must be at least {most}, the most experts that any token has in "
+                f"routing_map, got {top_k}"
+            )
     ids = best(weights.detach().masked_fill(~routing_map, -torch.inf), top_k)
     ids = ids.where(routing_map.gather(1, ids), num_experts)
     return ids, F.pad(weights, (0, 1)).gather(1, ids)

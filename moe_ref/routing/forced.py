@@ -21,14 +21,16 @@ def forced_routing(
     seed: int = 0,
     device: torch.device | str | None = None,
 ) -> Tensor:
-    """Return ``[T, K]`` int64 ids, K distinct experts a row, to pass as ``expert_ids=``.
+    """Make up a routing with even or skewed load, for tests and benchmarks.
 
-    They outrank top-k and a hash table alike, and the router still gives the weights.
+    The result is ``[T, K]`` int64 expert ids, with K distinct experts for each token. Pass it to a
+    layer as ``expert_ids=``. The ids then override the router's choice, whether that comes from
+    top-k or from a hash table. The router still computes the weights.
 
     Args:
         num_tokens: The number of tokens, T.
         num_experts: The number of experts, E.
-        top_k: The slots of each token, K.
+        top_k: The number of experts per token, K.
         skew: At 0, no two experts' loads differ by more than 1. Above 0, each token draws
             its experts without replacement, expert ``e`` with weight ``(e + 1) ** -skew``
             (Zipf's law). A large skew sends every token to the first K experts.
@@ -51,12 +53,16 @@ def forced_routing(
 
 
 def _deal(num_tokens: int, num_experts: int, top_k: int, generator: torch.Generator) -> Tensor:
-    """Deal the experts like cards, and reshuffle when a hand and the deck end together."""
+    """Give every expert the same load, to within 1, by dealing from shuffled lists of the experts.
+
+    Each shuffled list is repeated until it divides evenly into hands of K, so no token gets the
+    same expert twice.
+    """
     slots, slots_per_deal = num_tokens * top_k, math.lcm(num_experts, top_k)
     num_deals = math.ceil(slots / slots_per_deal)
     decks = torch.rand(num_deals, num_experts, generator=generator).argsort(dim=-1)
     hands_TK = decks.repeat(1, slots_per_deal // num_experts).view(-1, top_k)[:num_tokens]
-    # Neighbouring hands share no expert, which real tokens do not promise.
+    # Shuffle the tokens. Otherwise neighbours would never share an expert, as real tokens can.
     return hands_TK[torch.randperm(num_tokens, generator=generator)]
 
 

@@ -42,15 +42,16 @@ def route(
     ids_out: Tensor | None = None,
     validate: bool = True,
 ) -> Routing:
-    """Choose experts for each row of ``logits`` and weigh them.
+    """Choose each token's experts from its ``logits``, and compute their routing weights.
 
     Args:
         logits: ``[T, E]``, the router's output.
-        top_k: The slots of each token, K.
+        top_k: The number of experts per token, K.
         config: The score, the selection and the normalisation.
-        selection_bias: ``[E]``, added to the scores to select and never to weigh.
+        selection_bias: ``[E]``. It affects which experts are chosen, but not their weights.
         token_mask: ``[T]``, true for real tokens. The others get empty slots.
-        expert_ids: ``[T, K]``. Skip selection and weigh these: forced, replayed or hashed ids.
+        expert_ids: ``[T, K]``. Use these experts instead of choosing any, and only compute their
+            weights. Forced, replayed and hash routing all work this way.
         ids_out: A contiguous ``[T, K]`` buffer (int16, int32 or int64) to fill and return as
             the ids. Backward does not read it, so it may be reused at once.
         validate: Check the range of ``expert_ids``, which is a host sync on a GPU.
@@ -102,7 +103,7 @@ def _check_arguments(
     if expert_ids is not None:
         check_tensor("expert_ids", expert_ids, ids_shape, INTEGERS, device)
     elif config.hash_vocab_size is not None:
-        raise ValueError("hash routing needs expert_ids, the tokens' rows of the table, got None")
+        raise ValueError("hash routing needs expert_ids, got None; pass hash_table[token_ids]")
     elif config.selection_bias and selection_bias is None:
         raise ValueError("config.selection_bias=True needs a selection_bias tensor, got None")
     if ids_out is not None:
@@ -115,7 +116,8 @@ def _check_ids_out(
     check_tensor("ids_out", ids_out, shape, (torch.int16, torch.int32, torch.int64), device)
     if num_experts > torch.iinfo(ids_out.dtype).max:
         raise ValueError(
-            f"ids_out must be wide enough for the empty id {num_experts}, got {ids_out.dtype}"
+            f"ids_out must have a dtype that can hold {num_experts}, the id of an empty slot, got "
+            f"{ids_out.dtype}"
         )
     if not ids_out.is_contiguous():
         raise ValueError(f"ids_out must be contiguous, got strides {ids_out.stride()}")

@@ -26,24 +26,31 @@ def round_robin_table(vocab_size: int, num_experts: int, top_k: int) -> Tensor:
 
 
 def random_table(vocab_size: int, num_experts: int, top_k: int, *, seed: int = 0) -> Tensor:
-    """Return a seeded random ``[V, K]`` table that names every expert equally often, within 1."""
+    """Return a ``[V, K]`` hash table that gives each token id K distinct, random experts.
+
+    All experts appear in the table equally often, to within 1. The same seed gives the same table.
+    """
     check_int("vocab_size", vocab_size, minimum=1)
     return forced_routing(vocab_size, num_experts, top_k, seed=seed)
 
 
 def balanced_table(token_counts: Tensor, num_experts: int, top_k: int, *, seed: int = 0) -> Tensor:
-    """Return a ``[V, K]`` table that evens the load of a text with these ``[V]`` token counts.
+    """Return a ``[V, K]`` hash table that balances the experts' load on a given text.
 
-    From the commonest token down, each takes the K experts with the least load so far. No table
-    can bring the busiest expert below the mean load, or below the count of the commonest token.
-    Frequencies serve as well as counts. Tokens that were never seen are spread at random.
+    ``token_counts`` (``[V]``) says how often each token id occurs in the text. Frequencies work as
+    well as counts. The tokens are assigned from the most common to the least, and each gets the K
+    experts with the least load so far. Tokens with a count of 0 get random experts.
+
+    Perfect balance may be impossible: whatever the table, the busiest expert's load is at least the
+    count of the most common token.
     """
     counts = _read_counts(token_counts)
     table = random_table(len(counts), num_experts, top_k, seed=seed).cpu().numpy()
     generator, load = np.random.default_rng(seed), np.zeros(num_experts)
     for token in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]:
-        # Without noise, K experts that once share a token tie for ever after, share every
-        # token, and act as one wide expert. The noise shrinks with the tokens left to place.
+        # Without noise, K experts that get the same token would have equal loads from then on.
+        # They would always be picked together, and act as one large expert. The noise is
+        # proportional to the token's count, so it shrinks as the tokens get rarer.
         noisy_load = load + counts[token] * generator.random(num_experts)
         table[token] = noisy_load.argsort()[:top_k]
         load[table[token]] += counts[token]

@@ -17,10 +17,10 @@ from moe_ref._tensors import (
 
 
 def count_load(expert_ids: Tensor, num_experts: int) -> Tensor:
-    """Count each expert's slots: ``[..., T, K]`` ids give ``[..., E]`` in int64.
+    """Count the slots routed to each expert: ``[..., T, K]`` ids give ``[..., E]`` in int64.
 
-    The host never waits for a GPU here, so only ids on the CPU are checked; elsewhere one out
-    of range counts as empty.
+    The ids are checked only if they are on the CPU, so that the CPU never waits for a GPU. On other
+    devices, an id that is out of range counts as an empty slot.
     """
     check_tensor("expert_ids", expert_ids, None, INTEGERS)
     check_int("num_experts", num_experts, minimum=1)

@@ -15,7 +15,7 @@ from moe_ref.routing.scoring import log_scores
 def balance_loss(
     logits: Tensor, load: Tensor, *, score: str = "softmax", token_mask: Tensor | None = None
 ) -> Tensor:
-    """Return ``E * sum_e f_e * p_e``: 1 for even routing, up to ``E / K`` for collapsed.
+    """Return ``E * sum_e f_e * p_e``, which is 1 for even routing and ``E / K`` at worst.
 
     ``f`` is each expert's share of ``load`` (``[E]``) and ``p`` its mean normalised score over
     the real rows of ``logits`` (``[T, E]``). Only ``p`` has a gradient. To balance over several

@@ -11,8 +11,9 @@ class Routing:
     """Where each of T tokens goes. Read the fields by name: more may be added.
 
     Attributes:
-        expert_ids: ``[T, K]``, best first unless given or hashed, before any drop. A masked token
-            has the empty id E. Expert choice gives ``[T, E]``: slot ``e`` holds ``e`` or is empty.
+        expert_ids: ``[T, K]``, the chosen experts, dropped slots included. The best comes first,
+            unless the ids were overridden or hashed. A masked token has the empty id E. Expert
+            choice gives ``[T, E]``, in which slot ``e`` holds ``e`` or is empty.
         weights: ``[T, K]`` in fp32 (fp64 for fp64 input); 0 wherever ``kept`` is false.
         kept: ``[T, K]``, true for the slots that reach an expert.
         logits: ``[T, E]`` in the dtype of ``weights``; 0 for a masked token.

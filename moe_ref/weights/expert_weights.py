@@ -18,7 +18,7 @@ from moe_ref.weights.quantized import Quantized, matrix_of
 
 @dataclass(frozen=True, eq=False)
 class LowRank:
-    """The weight ``base + scale * b @ a``, which is never formed.
+    """A weight with a LoRA adapter, ``base + scale * b @ a``. The sum is never materialised.
 
     :func:`~moe_ref.apply_experts` takes it for either projection, on every backend. Each of the
     three tensors gets a gradient only if it requires one.
@@ -45,21 +45,24 @@ class LowRank:
         check_tensor("b", self.b, (num_experts, out_size, self.a.shape[1]), FLOATS, self.device)
         check_finite("scale", self.scale)
         if self.a.shape[1] == 0:
-            raise ValueError(f"a must have a rank of at least 1, got {list(self.a.shape)}")
+            raise ValueError(
+                "the LoRA matrix `a` must have a rank of at least 1, got the shape "
+                f"{list(self.a.shape)}"
+            )
 
     @property
     def shape(self) -> torch.Size:
-        """That of ``base``."""
+        """The shape of ``base``."""
         return self.base.shape
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of ``base``."""
+        """The dtype of ``base``."""
         return self.base.dtype
 
     @property
     def device(self) -> torch.device:
-        """That of ``base``."""
+        """The device of ``base``."""
         return self.base.device
 
 
@@ -153,4 +156,4 @@ def check_projection(
         check_tensor(name, base, None, dtypes, device)
     check_shape(name, weight.shape, shape)
     if 0 in weight.shape:
-        raise ValueError(f"{name} must have no size of 0, got {list(weight.shape)}")
+        raise ValueError(f"{name} must have no dimension of size 0, got {list(weight.shape)}")

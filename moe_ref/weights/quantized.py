@@ -17,12 +17,12 @@ SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, E4M3, E8M0)
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """Frozen weights ``[E, out, in]``: each is a code, times the scale of its block.
+    """Frozen, quantised weights ``[E, out, in]``. Each is a code times its block's scale.
 
     :func:`~moe_ref.apply_experts` takes it for either projection, on every backend, and
-    dequantises it to the dtype in which the experts run. Gradients flow through it, never into it.
+    dequantises it to the dtype in which the experts run. Its inputs get gradients, but it does not.
     :func:`quantize` makes one; build it yourself to wrap tensors that are already quantised.
-    That checks that every code and scale is finite, so build it once and not for each call.
+    The constructor checks that every code and scale is finite, so do not rebuild it for each call.
 
     Args:
         format: ``"fp8_block"``, ``"fp8_row"``, ``"mxfp4"``, ``"nvfp4"`` or ``"int4"``.
@@ -70,12 +70,12 @@ class Quantized:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of ``codes``."""
+        """The dtype of ``codes``."""
         return self.codes.dtype
 
     @property
     def device(self) -> torch.device:
-        """That of ``codes``."""
+        """The device of ``codes``."""
         return self.codes.device
 
     @property
@@ -90,7 +90,7 @@ class Quantized:
         return replace(self, codes=codes, scales=scales, row_scales=row_scales, _trusted=True)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The weights that this stands for. They are formed in fp32, and then rounded once."""
+        """Return the dequantised weights. They are computed in fp32, and then rounded once."""
         if dtype not in FLOATS:
             raise TypeError(f"dtype must be one of {FLOATS}, got {dtype!r}")
         out = torch.empty(self.shape, dtype=dtype, device=self.device)
@@ -119,8 +119,8 @@ def quantize(weight: Tensor, format: str) -> Quantized:
     check_tensor("weight", weight, ("E", "out", "in"), FLOATS)
     if 0 in weight.shape or weight.shape[2] * FORMATS[format].bits % 8:
         raise ValueError(
-            f"weight must have no size of 0, and rows that fill whole bytes in {format!r}, "
-            f"got {list(weight.shape)}"
+            "weight must have no dimension of size 0, and each row must fill whole bytes in "
+            f"{format!r}; got the shape {list(weight.shape)}"
         )
     height, width = FORMATS[format].block
     block = (height, width or weight.shape[2])

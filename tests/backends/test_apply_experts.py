@@ -159,7 +159,7 @@ def test_a_callable_activation_runs_unfused(device):
         ("weights", lambda t: t.to("meta"), ValueError, "weights must be on .*, got meta"),
         ("gate_up_proj", lambda t: t.mT, ValueError, r"gate_up_proj must have shape \[4, 48, 32"),
         ("down_proj", lambda t: t.half(), TypeError, "down_proj must have dtype torch.float32"),
-        ("down_proj", lambda t: t[:0], ValueError, "down_proj must have no size of 0"),
+        ("down_proj", lambda t: t[:0], ValueError, "down_proj must have no dimension of size 0"),
         ("down_proj", lambda t: t[:, 1:], ValueError, r"down_proj must have shape \[E, 32, F\]"),
         ("gate_up_bias", lambda t: t[:, 1:], ValueError, r"gate_up_bias must have shape \[4, 48"),
         ("down_bias", lambda t: t[0], ValueError, r"down_bias must have shape \[4, 32\]"),

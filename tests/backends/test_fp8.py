@@ -93,7 +93,7 @@ def test_what_it_cannot_run_is_named(device):
         (LowRank(down, a, b), "no adapters"),
         (down.dequantize(), r"quantised to FP8, got \['fp8_block'\]"),
         (quantize(down.dequantize(), "int4"), "quantised to FP8, got .*int4"),
-        (replace(down, block=(120, 128)), "got 144 in blocks of 120 x 128"),
+        (replace(down, block=(120, 128)), "got 144 columns in blocks of 120 x 128"),
     ]:
         with torch.no_grad(), pytest.raises(ValueError, match=message):
             apply_experts(**given | {"down_proj": other})

@@ -106,7 +106,7 @@ def test_it_compiles_whole(backend, device):
         ([(2, 3), (2, 1, 5), (2, 3, 1)], 1, ValueError, r"base must have shape \[E, out, in\]"),
         ([(2, 3, 5), (2, 5, 1), (2, 3, 1)], 1, ValueError, r"a must have shape \[2, r, 5\]"),
         ([(2, 3, 5), (2, 1, 5), (2, 3, 2)], 1, ValueError, r"b must have shape \[2, 3, 1\]"),
-        ([(2, 3, 5), (2, 0, 5), (2, 3, 0)], 1, ValueError, "a must have a rank of at least 1"),
+        ([(2, 3, 5), (2, 0, 5), (2, 3, 0)], 1, ValueError, "`a` must have a rank of at least 1"),
         ([(2, 3, 5), (2, 1, 5), (2, 3, 1)], "2", TypeError, "scale must be a number"),
     ],
 )

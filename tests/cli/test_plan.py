@@ -91,7 +91,7 @@ def test_other_spellings(plan, config):
         (MIXTRAL | {"first_k_dense_replace": 32}, "got 32 dense layers"),
         (MIXTRAL | {"enable_moe_block": False}, "got 32 dense layers"),
         (MIXTRAL | {"hybrid_override_pattern": "M-*-" * 8}, "got 32 dense layers"),
-        (MIXTRAL | {"mlp_layer_types": ["sparse"]}, "must cover the 32 layers, got 1"),
+        (MIXTRAL | {"mlp_layer_types": ["sparse"]}, "each of the 32 layers, got 1"),
         (MIXTRAL | {"mlp_layer_types": ["mixed"] * 32}, "mlp_layer_types must be one of"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -171,7 +171,7 @@ def test_bad_arguments(options, message):
 def test_blocks_that_run_twice_or_never():
     model, batches = SkipConnections(), [torch.randn(2, 8)]
     model.spare = MoELayer(CONFIG)
-    with pytest.raises(ValueError, match=r"no run of \['spare'\]"):
+    with pytest.raises(ValueError, match=r"\['spare'\] never ran"):
         calibrate(model, batches, layers=["spare"])
     model.layers[1] = model.layers[0]
     with pytest.raises(ValueError, match="must run once"):

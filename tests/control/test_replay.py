@@ -286,9 +286,9 @@ def test_a_backward_pass_that_fails_leaves_nothing_behind():
         ({"num_hidden_layers": 3}, tokens(2, 5), "8 experts in the model, got no experts"),
         ({"num_hidden_layers": 1}, tokens(2, 5), "no experts in the model, got 8"),
         ({"num_local_experts": 4}, tokens(2, 5), "4 experts in the model, got 8"),
-        ({"num_experts_per_tok": 2}, tokens(2, 5), "must have 2 slots a token"),
+        ({"num_experts_per_tok": 2}, tokens(2, 5), "must have 2 slots per token"),
         ({}, tokens(3, 5), "2 samples left, got a batch of 3"),
-        ({}, tokens(2, 5)[:1], "2 samples, got only 1"),
+        ({}, tokens(2, 5)[:1], "2 samples, but only 1"),
         ({}, tokens(2, 6), "5 tokens in sample 0, got 6"),
         ({}, tokens(2, 5)[:, :4], "5 tokens in sample 0, got 4"),
         ({}, tokens(2, 5).flip(0), r"token \d+ at position 0 of sample 0"),
@@ -304,5 +304,5 @@ def test_a_run_that_the_trace_lacks():
     model, ids = tiny("mixtral"), tokens(1, 3)
     model.model.layers[1] = model.model.layers[0]
     trace = RoutingTrace({}, {"model.layers.0.mlp": 8}, torch.tensor([3]))
-    with pytest.raises(ValueError, match=r"got none for .*#2"), replay_routing(model, trace):
+    with pytest.raises(ValueError, match=r"no record of .*#2"), replay_routing(model, trace):
         model(ids, use_cache=False)

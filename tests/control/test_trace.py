@@ -65,7 +65,7 @@ def test_bad_values_are_refused():
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        (None, "other tensors"),
+        (None, "tensors of a trace"),
         ({"format": "moe_ref.RoutingTrace", "version": "3"}, "reads versions 1 and 2, got 3"),
         ({"format": "moe_ref.RoutingTrace", "version": "2"}, "its checksum is missing"),
         ({"format": "moe_ref.RoutingTrace", "version": "1", "layers": "[]"}, "lengths"),
@@ -106,7 +106,7 @@ def test_no_damaged_byte_loads(tmp_path):
 def test_a_layer_whose_name_is_damaged_is_not_dropped_from_a_version_1_file(tmp_path):
     whole = Path(__file__).with_name("trace_v1.safetensors").read_bytes()
     (tmp_path / "t").write_bytes(whole.replace(b"expert_ids.1", b"expert_idz.1"))
-    with pytest.raises(ValueError, match=r"tensors of no layer: \['expert_idz.1'\]"):
+    with pytest.raises(ValueError, match=r"belong to no layer: \['expert_idz.1'\]"):
         RoutingTrace.load(tmp_path / "t")
 
 

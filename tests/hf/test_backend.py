@@ -199,7 +199,7 @@ def test_models_that_would_never_call_it_raise():
 
 def test_refusals(monkeypatch):
     experts = randomise(make_experts(GATES["tanh gelu"][0]))
-    with pytest.raises(ValueError, match="not one that it fuses"):
+    with pytest.raises(ValueError, match="has no fused kernel"):
         hf.use_backend(experts, "triton")
     with pytest.raises(ValueError, match="backend must be one of"):
         hf.use_backend(experts, "fast")

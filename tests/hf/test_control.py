@@ -219,7 +219,7 @@ def test_diffusion_gemma_whose_encoder_and_decoder_see_other_tokens():
     assert_all_near(expected, theirs, 1e-3)
     with override_routing(model, 5):
         assert_near(run(model)[0], run(build(top_k_experts=5))[0], 1e-4)
-    with pytest.raises(ValueError, match="pass one of the two"), record_routing(model):
+    with pytest.raises(ValueError, match="pass the encoder or the decoder"), record_routing(model):
         run(model)  # the canvas has the prompt's shape, but not its padding
 
     for name, real in (("model.encoder", 10), ("model.decoder", 12)):

@@ -91,12 +91,12 @@ def changed(model, change):
 @pytest.mark.parametrize(
     ("build", "options", "error", "message"),
     [
-        (lambda: tiny("olmoe"), {"keep": 6}, ValueError, "keep must be a share"),
+        (lambda: tiny("olmoe"), {"keep": 6}, ValueError, "keep must be a fraction"),
         (lambda: tiny("olmoe"), {"keep": 0.25}, ValueError, "at least 3 experts in each of 1"),
         (lambda: tiny("glm4_moe"), {"keep": 0.5}, ValueError, "at least 2 experts in each of 4"),
         (lambda: tiny("olmoe"), {"by": "size"}, ValueError, "by must be one of"),
         (lambda: tiny("olmoe"), {"batches": BATCHES[0]}, TypeError, "got one Tensor"),
-        (lambda: tiny("olmoe"), {"batches": []}, ValueError, "must bring tokens"),
+        (lambda: tiny("olmoe"), {"batches": []}, ValueError, "must send tokens"),
         (lambda: tiny("deepseek_v4"), {}, ValueError, "no hash routing"),
         (lambda: hf.convert(tiny("olmoe")), {}, TypeError, "not wrapped or converted"),
         (lambda: lora(tiny("olmoe")), {}, TypeError, "merge any adapters"),

@@ -41,5 +41,5 @@ def test_outputs_and_input_gradients_equal_the_mlps(name):
     ],
 )
 def test_an_mlp_that_no_expert_equals_is_refused(make):
-    with pytest.raises(ValueError, match="no such expert equals"):
+    with pytest.raises(ValueError, match="computes a different function"):
         hf.upcycle(make(), 4, 2)

@@ -46,9 +46,11 @@ def test_a_batch_wide_balance_loss_is_averaged_over_microbatches():
 
 def test_bad_arguments():
     model = Transformer(CONFIG)
-    with pytest.raises(ValueError, match="cut the 4 sequences into equal, non-empty parts, got 3"):
+    with pytest.raises(
+        ValueError, match="split the 4 sequences into equal, non-empty parts, got 3"
+    ):
         accumulate_gradients(model, BATCH, 3)
-    with pytest.raises(ValueError, match="at least 3 tokens a row, got 2"):
+    with pytest.raises(ValueError, match="at least 3 tokens per row, got 2"):
         accumulate_gradients(model, BATCH[:, :2])
     with pytest.raises(TypeError, match=r"must be a moe_ref\.model\.Transformer, got Linear"):
         accumulate_gradients(torch.nn.Linear(1, 1), BATCH)

@@ -131,7 +131,7 @@ def test_another_programs_checkpoint_does_not_resume(main):
 @pytest.mark.parametrize(
     ("version", "damage", "message"),
     [
-        (2, lambda data: data[:-4096] + bytes(4096), "does not match its checksum"),
+        (2, lambda data: data[:-4096] + bytes(4096), "do not match its checksum"),
         (1, lambda data: data.replace(b"/exp_avg_sq", b"/exp_avg_sp", 1), "whole run.*exp_avg_sq"),
         (1, lambda data: data.replace(b"weights/l", b"weights/k", 1), "whole run.*Missing key"),
         (1, lambda data: data.replace(b"history/loads", b"history/loadz"), "whole run.*loads"),

@@ -152,7 +152,7 @@ def refusals(rank, mesh):
         "transport must be one of": fold(transport="auto"),
         "owned.ids, over all ranks, must name each valid row once": fold(owned=rows_of([1])),
         "rows.ids must name each valid row once, got 1 twice": fold(rows=rows_of([0, 1, 1, 3])),
-        "none with id 3 (on rank 2)": fold(rows=rows_of([0, 1, 2, -1]) if odd else everyone),
+        "id 3 is missing (on rank 2)": fold(rows=rows_of([0, 1, 2, -1]) if odd else everyone),
         "mesh must have one dimension, got shape (2, 2)": fold(mesh=grid),
         "mesh must include this rank": fold(mesh=elsewhere[rank == 0]),
         "width and dtype of x must be the same": send(torch.ones(1, 3 + odd)),

@@ -43,7 +43,7 @@ def test_gradients():
 
 def test_a_row_that_does_not_fit_raises_or_unchecked_keeps_its_heaviest():
     dense = torch.ones(1, 3, dtype=torch.bool), torch.tensor([[1.0, 3.0, 2.0]])
-    with pytest.raises(ValueError, match="top_k must hold the 3 experts of the fullest row, got 2"):
+    with pytest.raises(ValueError, match=r"top_k must be at least 3, .* got 2"):
         to_compact(*dense, 2)
     assert to_compact(*dense, 2, validate=False)[0].tolist() == [[1, 2]]
 

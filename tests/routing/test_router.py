@@ -172,7 +172,9 @@ def test_ids_out_is_filled_in_place_and_free_at_once(dtype, device):
 def test_ids_out_must_hold_the_empty_id_too():
     ids_out = torch.empty(1, 1, dtype=torch.int16)
     assert route(torch.arange(32767.0)[None], 1, ids_out=ids_out).expert_ids.item() == 32766
-    with pytest.raises(ValueError, match=r"wide enough for the empty id 32768, got torch\.int16"):
+    with pytest.raises(
+        ValueError, match=r"can hold 32768, the id of an empty slot, got torch\.int16"
+    ):
         route(torch.zeros(1, 32768), 1, ids_out=ids_out)
 
 

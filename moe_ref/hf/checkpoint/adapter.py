@@ -51,8 +51,8 @@ class Adapter:
         for fault, keys in (("unused", report.unexpected_keys), ("missing", report.missing_keys)):
             if keys:
                 raise ValueError(
-                    f"the adapter {self.name} must fit its model, but {len(keys)} tensors are "
-                    f"{fault}, such as {min(keys)}"
+                    f"the adapter {self.name} does not match its base model: {len(keys)} tensors "
+                    f"are {fault}, such as {min(keys)}"
                 )
         return model.eval()
 

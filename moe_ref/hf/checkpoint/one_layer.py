@@ -109,8 +109,8 @@ def _open_block(
     if config is None:
         if not files.config:
             raise ValueError(
-                f"config must be an MoEConfig where there is no {files.folder / 'config.json'}, "
-                "got None"
+                "config must be an MoEConfig, got None; it can be left out only if "
+                f"{files.folder / 'config.json'} exists"
             )
         hashed = "gate.tid2eid" in source.unread
         config = family_config(text_model_keys(files.config), hashed)

@@ -68,8 +68,9 @@ def _save_model(save: Any, model: Any, folder: Path, options: dict[str, Any]) ->
         state = model.state_dict() if given is None else given
         if key := next((key for key in state if ".base_layer." in key), None):
             raise ValueError(
-                f"the model has PEFT's layers in it, so no loader would know keys such as {key}; "
-                "call save_pretrained on the PeftModel, or merge_and_unload() first"
+                "the model contains PEFT's layers, so it would be saved with keys that no loader "
+                f"knows, such as {key}; call save_pretrained on the PeftModel, or "
+                "merge_and_unload() first"
             )
         tensors = tensors_to_save(stand_in, state)
         _check_folder(folder, model._moe_ref_origin, options, is_quantized=tensors is not None)
@@ -105,7 +106,7 @@ def _check_folder(
         return
     if origin.left_out and folder.resolve() == origin.folder:
         raise ValueError(
-            f"saving over {folder} would delete what was not loaded from it "
+            f"saving over {folder} would delete the tensors that were not loaded from it "
             f"({', '.join(origin.left_out)}); save to another folder"
         )
     if options.get("distributed_checkpoint"):
@@ -115,8 +116,8 @@ def _check_folder(
         )
     if options.get("variant") and (is_quantized or CheckpointFiles(folder).quantization()):
         raise ValueError(
-            f"a variant shares config.json with the model in {folder}, so neither of them may be "
-            "quantised; save to another folder"
+            f"a variant shares config.json with the model in {folder}, so neither the variant nor "
+            "that model may be quantised; save to another folder"
         )
 
 

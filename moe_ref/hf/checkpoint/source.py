@@ -73,7 +73,10 @@ class Source:
     def check_all_taken(self, under: tuple[str, ...] = ("",)) -> None:
         if unread := sorted(self.prefix + key for key in self.unread if key.startswith(under)):
             more = f" and {len(unread) - 3} more" if len(unread) > 3 else ""
-            raise ValueError(f"the config has no place for the keys {unread[:3]}{more}")
+            raise ValueError(
+                f"the config has no place for the keys {unread[:3]}{more}; check that it "
+                "describes this checkpoint"
+            )
 
 
 class CheckpointFiles:

@@ -216,7 +216,7 @@ class ModelLoader:
         most = sum(t.numel() if t.is_floating_point() else 2 * t.nbytes for t in tensors)
         if (needed := model.num_parameters()) > 1.25 * most:  # a smaller gap is named key by key
             raise ValueError(
-                f"the weights of {self.name} must fit its config, but the config describes "
+                f"the weights of {self.name} do not match its config: the config describes "
                 f"{needed:,} parameters, and the files hold at most {most:,}"
             )
 
@@ -249,8 +249,8 @@ class ModelLoader:
     def _refuse(self, fault: str, keys: Iterable[str]) -> None:
         if found := sorted(keys):
             raise ValueError(
-                f"the weights of {self.name} must fit its config, but {len(found)} are "
-                f"{fault}, such as {found[0]}"
+                f"the weights of {self.name} do not match its config: {len(found)} are {fault}, "
+                f"such as {found[0]}"
             )
 
 

@@ -43,7 +43,7 @@ def tensors_to_save(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor
     config, text_config = model.config, model.config.get_text_config()
     formats = sorted({weight.format for weight in quantized.values()})
     if len(formats) > 1:
-        raise ValueError(f"to be saved, the experts must share one format, got {formats}")
+        raise ValueError(f"the experts must share one format to be saved, got {formats}")
     layout = _layout(formats[0], text_config) if formats else None
     if getattr(text_config, "expert_dtype", None) == "fp4" and layout != "DeepSeek-V4":
         text_config.expert_dtype = None
@@ -52,8 +52,9 @@ def tensors_to_save(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor
         return None
     if layout != "gpt-oss" and any(weight.transposed for weight in packed.values()):
         raise ValueError(
-            f"no published layout holds {config.model_type}'s experts in {layout}; "
-            "gpt-oss can be saved in 'mxfp4', and an adapter can be saved for any model"
+            f"{config.model_type}'s experts cannot be saved in {layout}, because no published "
+            "layout for checkpoints supports that; gpt-oss can be saved in 'mxfp4', and an "
+            "adapter can be saved for any model"
         )
 
     block, names = _common_block(quantized), _names_that_transformers_reads(model, quantized)
@@ -144,7 +145,10 @@ def _stored_tensors(
     codes, scales = (t.reshape(len(modules), -1, t.shape[2]) for t in (weight.codes, weight.scales))
     row_scales = None if weight.row_scales is None else weight.row_scales.reshape(len(modules), -1)
     if row_scales is not None and (layout != "nvfp4" or (row_scales != row_scales[:, :1]).any()):
-        raise ValueError(f"no published layout holds the row_scales that {key} has in {layout}")
+        raise ValueError(
+            f"{key} cannot be saved in {layout}, because no published layout for checkpoints can "
+            "store its row_scales"
+        )
     for index, module in enumerate(modules):
         matrix_scale = None if row_scales is None else row_scales[index, 0]
         for name, part in _matrix_parts(layout, codes[index], scales[index], matrix_scale).items():

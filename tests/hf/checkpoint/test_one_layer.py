@@ -106,7 +106,7 @@ def test_other_refusals(tmp_path):
     save_file({"a.mlp.experts.0.w2.weight": torch.zeros(1)}, path)
     with pytest.raises(ValueError, match=r"such as \['a.mlp'\], got 'b'"):
         hf.load_layer(tmp_path, "b")
-    with pytest.raises(ValueError, match="config must be an MoEConfig where there is no"):
+    with pytest.raises(ValueError, match="config must be an MoEConfig, got None"):
         hf.load_layer(tmp_path, "a.mlp")
     path.write_bytes(path.read_bytes()[:-2])
     with pytest.raises(ValueError, match="not a whole safetensors file"):

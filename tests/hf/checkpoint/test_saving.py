@@ -307,11 +307,16 @@ def test_what_would_be_misread_is_refused(tmp_path):
     experts.down_proj = frozen(Quantized("nvfp4", *parts), torch.float32)
     before = contents(tmp_path)
     for each, folder, options, message in [
-        (adapted.get_base_model(), "model", {}, "has PEFT's layers in it"),
+        (adapted.get_base_model(), "model", {}, "contains PEFT's layers"),
         (plain, "adapter", {}, "holds an adapter"),
-        (model, "model", {"variant": "small"}, "neither of them may be quantised"),
+        (
+            model,
+            "model",
+            {"variant": "small"},
+            "neither the variant nor that model may be quantised",
+        ),
         (plain, "model", {"distributed_checkpoint": True}, "needs a folder without a model"),
-        (uneven, "model", {}, "no published layout holds the row_scales"),
+        (uneven, "model", {}, "no published layout .* its row_scales"),
     ]:
         with pytest.raises(ValueError, match=message):
             each.save_pretrained(tmp_path / folder, **options)

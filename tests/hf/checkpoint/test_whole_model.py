@@ -330,7 +330,7 @@ def test_what_cannot_be_done_is_refused(tmp_path):
     with pytest.raises(ValueError, match="prune first"):
         hf.prune(model, [IDS])
     other = hf.load_model(tmp_path / "wide", "int4")
-    with pytest.raises(ValueError, match="no published layout holds gpt_oss's experts in int4"):
+    with pytest.raises(ValueError, match="gpt_oss's experts cannot be saved in int4"):
         other.save_pretrained(tmp_path / "other")
     model.model.layers[0] = other.model.layers[0]
     with pytest.raises(ValueError, match="must share one format"):
@@ -408,7 +408,7 @@ def test_what_is_left_out_is_named_and_the_saved_config_does_not_promise_it(tmp_
     assert_near(model(IDS).logits, expected(IDS).logits)
     assert len(quantized_in(hf.load_layer(tmp_path, "model.layers.1.mlp"))) == 2
 
-    with pytest.raises(ValueError, match=r"would delete what was not loaded .*multi-token"):
+    with pytest.raises(ValueError, match=r"would delete .* not loaded .*multi-token"):
         copy.deepcopy(model).save_pretrained(tmp_path)
     model.save_pretrained(tmp_path / "saved")
     saved = json.loads((tmp_path / "saved/config.json").read_text())
