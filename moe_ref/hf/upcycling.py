@@ -31,10 +31,15 @@ def upcycle(mlp: nn.Module, num_experts: int, top_k: int, *, backend: str = "aut
             roles are found by running the MLP. If no expert can compute the same function, this
             raises.
         num_experts: The number of experts, E.
-        top_k: The number of experts per token, K.
+        top_k: The number of experts per token, K. It must be at least 2.
         backend: As for :class:`~moe_ref.MoELayer`.
     """
     check_type("mlp", mlp, nn.Module)
+    if top_k == 1:
+        raise ValueError(
+            "top_k must be at least 2 to upcycle, got 1; a token's only routing weight would "
+            "always be 1, so the router would get no gradient"
+        )
     activation, first, down = _identify(copy.deepcopy(mlp).to("cpu", torch.float64).eval())
     biased = any(linear.bias is not None for linear in _linears(mlp))
     hidden_size, expert_size = down[0].shape

@@ -43,3 +43,8 @@ def test_outputs_and_input_gradients_equal_the_mlps(name):
 def test_an_mlp_that_no_expert_equals_is_refused(make):
     with pytest.raises(ValueError, match="computes a different function"):
         hf.upcycle(make(), 4, 2)
+
+
+def test_a_router_that_could_not_learn_is_refused():
+    with pytest.raises(ValueError, match="top_k must be at least 2"):
+        hf.upcycle(plain(nn.ReLU()), 4, 1)
