@@ -86,6 +86,11 @@ def biases(model):
     return {k: v for k, v in model.state_dict().items() if k.endswith("e_score_correction_bias")}
 
 
+def config_for(model):
+    """A model without selection biases would refuse CONFIG's bias rate."""
+    return CONFIG if biases(model) else replace(CONFIG, bias_rate=0)
+
+
 def step_biases(model, loads):
     for key, bias in biases(model).items():
         (load,) = (load for name, load in loads.items() if key.startswith(name))
@@ -100,7 +105,7 @@ def test_losses_gradients_load_and_biases(family, collate):
     stock, model = tiny(family), hf.use_backend(tiny(family)).train()
     model.gradient_checkpointing_enable()
     _, expected, loads = by_the_formulas(stock, SAMPLES[:3])
-    with hf.Balancer(model, CONFIG) as balancer:
+    with hf.Balancer(model, config_for(model)) as balancer:
         with torch.no_grad():  # evaluation counts for nothing
             model(**padded(SAMPLES[3:]))
         model(**collate(SAMPLES[:3]), use_cache=False)
@@ -184,7 +189,8 @@ def test_a_score_that_the_block_applies_is_found(score):
 @pytest.mark.parametrize("score", [torch.relu, F.softplus, lambda z: z.sigmoid().softmax(-1)])
 def test_an_unknown_score_is_refused_by_the_losses_that_need_it(score):
     block, x = LinearRouterBlock(score), torch.randn(20, 32)
-    with pytest.raises(ValueError, match="exactly one of softmax"), hf.Balancer(block, CONFIG):
+    refusing = hf.Balancer(block, config_for(block))
+    with pytest.raises(ValueError, match="exactly one of softmax"), refusing:
         block(x)
     with hf.Balancer(block, BalanceConfig(z_loss=1.0)) as balancer:
         block(x)
@@ -202,7 +208,7 @@ def test_a_bf16_bias_takes_small_steps():
 
 def test_misuse():
     model = tiny("mixtral").train()
-    before, balancer = footprint(model), hf.Balancer(model, CONFIG)
+    before, balancer = footprint(model), hf.Balancer(model, config_for(model))
     with pytest.raises(RuntimeError, match="inside one `with"):
         balancer.loss()
     with pytest.raises(RuntimeError, match=r"add balancer\.loss\(\)"), balancer:
@@ -234,7 +240,7 @@ def trainer(model, folder, callback=None, per_device=2, more=None, **changes):
         data_collator=padded,
         train_dataset=SAMPLES,
         eval_dataset=SAMPLES[:2],
-        callbacks=[callback or hf.BalanceCallback(CONFIG)],
+        callbacks=[callback or hf.BalanceCallback(config_for(model))],
         **more or {},
     )
 
@@ -361,7 +367,7 @@ def test_a_reporter_that_comes_first_gets_the_load_figures(tmp_path):
             seen.update(logs)
 
     seen, run = {}, trainer(tiny("mixtral"), tmp_path, Reporter())
-    run.add_callback(hf.BalanceCallback(CONFIG))
+    run.add_callback(hf.BalanceCallback(config_for(run.model)))
     run.train()
     assert seen["moe/max_over_mean"] > 1
 
@@ -375,7 +381,8 @@ def test_a_bias_rate_for_a_model_without_biases_is_refused():
 
 def test_what_the_callback_refuses(tmp_path):
     run = trainer(tiny("mixtral"), tmp_path)
-    callback, given = hf.BalanceCallback(CONFIG), {"model": run.model, "optimizer": None}
+    callback = hf.BalanceCallback(config_for(run.model))
+    given = {"model": run.model, "optimizer": None}
     callback.on_train_begin(run.args, run.state, run.control, **given)
     with pytest.raises(TypeError, match="return_dict=True"):
         run.model(tokens(1, 3), return_dict=False)
@@ -403,7 +410,7 @@ def test_a_converted_layers_own_load_and_loss_leave_out_padding(family):
     assert_near(gradients(model)[embedding], gradients(stock)[embedding], 2e-4)
 
 
-def trl_trainer(kind, model, folder, config=CONFIG, more=None, **changes):
+def trl_trainer(kind, model, folder, config=None, more=None, **changes):
     """TRL's SFT or DPO trainer on SAMPLES. The hub must be off, or TRL reports its use."""
     trl, datasets, tokenizers = map(pytest.importorskip, ("trl", "datasets", "tokenizers"))
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(48)}, "0"))
@@ -421,7 +428,7 @@ def trl_trainer(kind, model, folder, config=CONFIG, more=None, **changes):
             processing_class=transformers.PreTrainedTokenizerFast(
                 tokenizer_object=words, pad_token="0", eos_token="0"
             ),
-            callbacks=[hf.BalanceCallback(config)],
+            callbacks=[hf.BalanceCallback(config or config_for(model))],
             **more or {},
         )
 
