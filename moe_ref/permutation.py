@@ -50,7 +50,7 @@ def plan(expert_ids: Tensor, num_experts: int, alignment: int = 1) -> Plan:
     """Sort the slots of ``expert_ids`` (``[T, K]``) by expert, and record the row of each slot.
 
     Within an expert's group, the slots stay in token order. Each group is padded to a multiple of
-    ``alignment`` rows. The number of rows, R, is the most that any routing could need, so no shape
+    ``alignment`` rows. The number of rows, R, is large enough for any routing, so no shape
     depends on the ids and the CPU never waits for the GPU.
 
     For the same reason, the ids are checked only if they are on the CPU. On other devices, an id
