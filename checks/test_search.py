@@ -36,26 +36,26 @@ QUERIES = [
         "cannot run",
     ),
     (TRACEBACK, "moe/constraints.html#the-config", "top_k must be at most"),
-    (CUDA_OOM, TROUBLE + "cuda-out-of-memory", "out of memory"),
-    ("CUDA out of memory", TROUBLE + "cuda-out-of-memory", "out of memory"),
-    ("OOM", TROUBLE + "cuda-out-of-memory", "OOM"),
-    ("deadlock", TROUBLE + "multi-gpu-training", "deadlock"),
-    ("unused parameters", TROUBLE + "ddp-reports", "unused parameters"),
-    ("loss becomes nan after a few steps", TROUBLE + "nan-in", "NaN"),
+    (CUDA_OOM, TROUBLE + "it-runs-out-of-memory", "out of memory"),
+    ("CUDA out of memory", TROUBLE + "it-runs-out-of-memory", "out of memory"),
+    ("OOM", TROUBLE + "it-runs-out-of-memory", "OOM"),
+    ("deadlock", TROUBLE + "it-hangs", "deadlock"),
+    ("unused parameters", TROUBLE + "an-idle-expert", "unused parameters"),
+    ("loss becomes nan after a few steps", TROUBLE + "nan-from", "NaN"),
     ("some experts are never used", TROUBLE + "dead-experts", "experts"),
     ("all tokens routed to one expert", TROUBLE + "the-aux-loss", "collapses"),
     ("grad norm increases with world size", TROUBLE + "expert-gradients", "too large"),
     ("accuracy drop after converting mixtral weights", TROUBLE + "a-ported", "accuracy"),
-    ("throughput drops during training", TROUBLE + "training-or-inference", "throughput"),
+    ("throughput drops during training", TROUBLE + "it-is-slow", "throughput"),
     ("tokens are being dropped", "moe/balancing.html#capacity", "accepts at most …"),
-    ("gpu utilization low", TROUBLE + "training-or-inference", "utilisation"),
-    ("first iteration very slow", TROUBLE + "training-or-inference", "compiling"),
+    ("gpu utilization low", TROUBLE + "it-is-slow", "utilisation"),
+    ("first iteration very slow", TROUBLE + "it-is-slow", "compiling"),
     ("cannot resume training from checkpoint, loss spikes", TROUBLE + "fine-tuning", "resume"),
     ("model gives gibberish after loading fp8 weights", TROUBLE + "a-quantised", "garbage"),
     (
         "[Rank 5] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8812, "
         "OpType=ALLTOALL_BASE, Timeout(ms)=600000) ran for 600021 milliseconds before timing out.",
-        TROUBLE + "multi-gpu-training",
+        TROUBLE + "it-hangs",
         "Watchdog",
     ),
     (  # no page shows this one; it is found in the package's source
@@ -66,9 +66,9 @@ QUERIES = [
         "quantize must be",
     ),
     ("cannot merge lora adapter", TROUBLE + "cannot-merge", "merge"),
-    ("load imbalance", "moe/balancing.html", "balanc"),
-    ("training stuck", TROUBLE + "multi-gpu-training", "deadlock"),
-    ("results not reproducible", TROUBLE + "results-are-not", "different"),
+    ("load imbalance", TROUBLE + "load-imbalance", "imbalance"),
+    ("training stuck", TROUBLE + "it-hangs", "deadlock"),
+    ("results not reproducible", TROUBLE + "a-token-depends", "different"),
     ("4090", "moe/benchmarks.html", "4090"),
     ("alignment", "moe/permutation.html", "lign"),
     ("shard_experts", "api/parallel.html#moe_ref.parallel.shard_experts", "expert"),
@@ -93,7 +93,7 @@ def test_the_right_page_is_among_the_first_three(visit):
         found = results(page)
         if not any(href.startswith(link) and words in snippet for href, snippet in found):
             missed[query] = found
-    assert missed == {}
+    assert missed == {}, "\n".join(f"{query[:60]}: {found}" for query, found in missed.items())
 
 
 def test_from_a_chapter_on_a_phone(visit):
