@@ -9,6 +9,7 @@ from coverage import Coverage
 
 def main():
     coverage = Coverage()
+    coverage.load()  # so that running this check again gives the same answer
     coverage.combine()  # each process wrote a file of its own
     data, raises, missed = coverage.get_data(), 0, 0
     for path in sorted(Path("moe_ref").rglob("*.py")):

@@ -85,7 +85,7 @@ def test_every_family_saves_reloads_switches_off_and_merges(family, tmp_path):
     model = hf.use_backend(causal_model(family))
     base, model = logits(model), lora(model, target_modules=linear_layers(model))
     has_biases = any(key.endswith(BIAS_NAMES) for key in model.state_dict())
-    before, trained = logits(model), logits(balance(model))
+    before, trained = logits(model), logits(balance(model, 0.3 if has_biases else 1e-3))
     assert torch.equal(before, trained) != has_biases
     with model.disable_adapter():
         assert torch.equal(logits(model), base)

@@ -8,7 +8,7 @@ import torch
 
 from moe_ref import BalanceConfig, hf
 from tests.hf.test_adapters import ATTENTION, logits, lora_config, stored_biases
-from tests.hf.test_balancing import trainer
+from tests.hf.test_balancing import biases, trainer
 from tests.tiny_models import (
     assert_all_near,
     every_family,
@@ -30,7 +30,7 @@ def without_garbage_collection(monkeypatch):
 
 
 def run_of(model, folder, **changes):
-    callback = hf.BalanceCallback(BalanceConfig(bias_rate=0.1))
+    callback = hf.BalanceCallback(BalanceConfig(bias_rate=0.1 if biases(model) else 0))
     return trainer(model, folder, callback, **EVERY_STEP | changes)
 
 
