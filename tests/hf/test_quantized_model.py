@@ -201,9 +201,10 @@ def test_sharding_and_ddp_keep_the_experts_quantised_and_match_one_process(loade
     def train(rank, ranks):
         from torch.distributed.fsdp import fully_shard
 
+        mesh = init_device_mesh("cpu", (ranks,))
         sharded, replica = (lora(hf.load_model(source, "nvfp4")) for _ in range(2))
         for module in (*sharded.get_base_model().model.layers, sharded):
-            fully_shard(module)
+            fully_shard(module, mesh=mesh)
         for each in (sharded, sharded, nn.parallel.DistributedDataParallel(replica)):
             each.zero_grad()
             each(IDS, labels=IDS).loss.backward()
@@ -212,7 +213,7 @@ def test_sharding_and_ddp_keep_the_experts_quantised_and_match_one_process(loade
 
         layer = hf.load_layer(tmp_path / "quantised", "model.layers.0.block_sparse_moe")
         whole = layer(x := torch.ones(3, 32).cumsum(1).sin()).output
-        shard_experts(layer, init_device_mesh("cpu", (ranks,)))
+        shard_experts(layer, mesh)
         assert is_quantized(layer.experts.down_proj)
         assert_near(layer(x).output, whole)
 
@@ -221,8 +222,9 @@ def test_sharding_and_ddp_keep_the_experts_quantised_and_match_one_process(loade
         assert_near(sent.dequantize(), torch.full((3, 2, 16), 2.0))
         with pytest.raises(RuntimeError, match="quantised experts are frozen"):
             torch.distributed.all_reduce(sent)
+        uneven = hf.use_backend(quantized(tiny("mixtral", num_local_experts=3)))
         with pytest.raises(ValueError, match="ranks that divides the 3 quantised experts"):
-            fully_shard(hf.use_backend(quantized(tiny("mixtral", num_local_experts=3))))(IDS)
+            fully_shard(uneven, mesh=mesh)(IDS)
         return {n: g.full_tensor() for n, g in gradients(sharded).items()}, gradients(replica)
 
     expected = gradients(model)

@@ -1,6 +1,6 @@
 import copy
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 import torch
@@ -44,13 +44,17 @@ def gradients(module):
     return {name: p.grad for name, p in module.named_parameters() if p.requires_grad}
 
 
+def fields_of(routing):
+    return {field.name: getattr(routing, field.name) for field in fields(routing)}
+
+
 def assert_runs_like(model, plain, batches):
     """All the forwards come before any backward, so ids kept on a module would be stale."""
     results = []
     for run in (model, plain):
         outs = [run(*batch) for batch in batches]
         sum(map(loss_of, outs)).backward()
-        results.append([vars(out) | {"routings": list(map(vars, out.routings))} for out in outs])
+        results.append([vars(out) | {"routings": list(map(fields_of, out.routings))} for out in outs])
     torch.testing.assert_close(*results)
     torch.testing.assert_close(list(gradients(model).values()), list(gradients(plain).values()))
 
