@@ -54,7 +54,9 @@ def assert_runs_like(model, plain, batches):
     for run in (model, plain):
         outs = [run(*batch) for batch in batches]
         sum(map(loss_of, outs)).backward()
-        results.append([vars(out) | {"routings": list(map(fields_of, out.routings))} for out in outs])
+        results.append(
+            [vars(out) | {"routings": list(map(fields_of, out.routings))} for out in outs]
+        )
     torch.testing.assert_close(*results)
     torch.testing.assert_close(list(gradients(model).values()), list(gradients(plain).values()))
 
