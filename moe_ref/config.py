@@ -76,7 +76,7 @@ class RouterConfig:
             router could not learn. The router of an :class:`MoEConfig` holds the resulting bool.
         scale: Multiplies the weights, after any normalisation.
         logit_bias: Add a learned bias to the logits.
-        selection_bias: Keep a bias that affects which experts are chosen, but not their weights.
+        selection_bias: Keep a bias that is added to the scores only for choosing the experts.
             ``update_bias`` adjusts it.
         num_groups: Split the experts into this many equal, contiguous groups.
         top_groups: A token may use only this many of the groups.

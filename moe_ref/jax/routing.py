@@ -79,7 +79,7 @@ def route(
         logits: ``[T, E]``, the router's output.
         top_k: The number of experts per token, K. Static under ``jit``, as is ``config``.
         config: The score, the selection and the normalisation.
-        selection_bias: ``[E]``. It affects which experts are chosen, but not their weights.
+        selection_bias: ``[E]``. It is added to the scores only for choosing the experts.
         token_mask: ``[T]``, true for real tokens. The others get empty slots.
         expert_ids: ``[T, K]``. Forced, replayed or hashed ids, which replace the selection.
             An id outside ``0..E`` raises if it is concrete, and counts as empty if it is traced.

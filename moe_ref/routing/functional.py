@@ -48,7 +48,7 @@ def route(
         logits: ``[T, E]``, the router's output.
         top_k: The number of experts per token, K.
         config: The score, the selection and the normalisation.
-        selection_bias: ``[E]``. It affects which experts are chosen, but not their weights.
+        selection_bias: ``[E]``. It is added to the scores only for choosing the experts.
         token_mask: ``[T]``, true for real tokens. The others get empty slots.
         expert_ids: ``[T, K]``. Use these experts instead of choosing any, and only compute their
             weights. Forced, replayed and hash routing all work this way.
