@@ -70,6 +70,8 @@ QUERIES = [
     ("training stuck", TROUBLE + "it-hangs", "deadlock"),
     ("results not reproducible", TROUBLE + "a-token-depends", "different"),
     ("4090", "moe/benchmarks.html", "4090"),
+    ("SFTTrainer", "moe/fine-tuning.html#train-with-trl", "Trainer"),
+    ("load in vllm", "moe/fine-tuning.html#serve-the", "vLLM"),
     ("alignment", "moe/permutation.html", "lign"),
     ("shard_experts", "api/parallel.html#moe_ref.parallel.shard_experts", "expert"),
 ]

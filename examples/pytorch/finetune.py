@@ -397,7 +397,11 @@ def fine_tune(args):
     last, state = checkpoint_to_resume(args)
     saved = state["stateful_callbacks"].get(RUN, {})
     defaults = {name: saved[name] for name in SETTINGS if name in saved}
-    args = parse_arguments(defaults=defaults | {"steps": state["max_steps"]})
+    defaults |= {
+        "steps": state["max_steps"],
+        "save_every": state.get("save_steps", args.save_every),
+    }
+    args = parse_arguments(defaults=defaults)
     if args.steps < (taken := state["global_step"]):
         raise ValueError(f"--steps must be at least the {taken} already taken, got {args.steps}")
 

@@ -37,8 +37,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if name in MODEL_CONFIGS and not Path(args.model).exists():
         values, settings = MODEL_CONFIGS[name], {}
     else:
-        path = find_model(args.model)
-        path = path / "config.json" if path.is_dir() else path
+        path = _find_config(args.model)
         values = read_json(path)
         settings = read_quantization(values, path.parent)
     is_own = "format_version" in values and "model_type" not in values
@@ -89,6 +88,17 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             values, model, each, _BYTES[args.dtype], rank, args.card, **tokens
         )
     return plan
+
+
+def _find_config(model: str) -> Path:
+    try:
+        path = find_model(model)
+    except ValueError as error:
+        raise ValueError(f"{error}; the built-in models are {', '.join(MODEL_CONFIGS)}") from error
+    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
+        base = read_json(path / "adapter_config.json").get("base_model_name_or_path")
+        raise ValueError(f"{model} is an adapter; give plan its base model, {base}")
+    return path / "config.json" if path.is_dir() else path
 
 
 def _count_quantized_experts(

@@ -83,8 +83,8 @@ def findings(result: dict[str, Any]) -> list[str]:
         "the layer's mean.",
         f"{hot} of {experts} experts are hot: they receive at least {result['hot_from']} times "
         "their layer's mean number of tokens.",
-        f"{starved} of {experts} experts are starved: they receive fewer than "
-        f"{result['starved_below']} tokens each. Idle experts, which receive no tokens: {idle}.",
+        f"{starved} of {experts} experts are starved: the number of tokens that each receives is "
+        f"below {result['starved_below']}. Idle experts, which receive no tokens: {idle}.",
     ]
     if tokens < result["tokens_to_judge"]:
         warning = (

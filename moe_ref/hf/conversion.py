@@ -199,7 +199,13 @@ def _layer_config(block: Any, model_config: Any) -> MoEConfig:
     values = model_config.to_dict() if hasattr(model_config, "to_dict") else model_config
     check_type("config", values, Mapping)
     hashed = hasattr(getattr(block, "gate", None), "tid2eid")
-    config = family_config(text_model_keys(values), hashed)
+    keys = text_model_keys(values)
+    if (family := keys.get("model_type")) not in list(FAMILIES):
+        raise ValueError(
+            f"model_type must be one of {', '.join(FAMILIES)} to be converted, got {family!r}; "
+            "use_backend runs the experts of other families too"
+        )
+    config = family_config(keys, hashed)
     # Some releases fix the clamp in code, whatever the config says, so ask the module itself.
     if (known := recognise_activation(block.experts)) is None:
         raise ValueError(

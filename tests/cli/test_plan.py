@@ -5,6 +5,7 @@ import subprocess
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -313,3 +314,12 @@ def test_the_packages_own_configs(plan):
     assert "of a transformers model" in plan(config.to_dict(), "--card", "24")
     assert "got 3 dense layers" in plan(config.to_dict() | {"num_dense_layers": 3})
     assert "num_experts must be at most" in plan(moe.to_dict() | {"num_experts": 10**9})
+
+
+def test_an_adapter_and_an_unknown_name_say_what_to_give(tmp_path, capsys):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    assert main(["plan", str(tmp_path)]) == 1
+    assert "give plan its base model, org/base" in capsys.readouterr().err
+    with mock.patch("huggingface_hub.snapshot_download", side_effect=OSError("offline")):
+        assert main(["plan", "no-such-preset"]) == 1
+    assert "qwen3-30b-a3b" in capsys.readouterr().err

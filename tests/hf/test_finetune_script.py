@@ -42,7 +42,11 @@ def finetune(tmp_path, monkeypatch):
         monkeypatch.setattr(sys, "argv", ["finetune.py", *short.split(), *arguments.split()])
         runpy.run_path(str(SCRIPT), run_name="__main__")
 
-    return run
+    # A killed run has one thread. More would add in another order, and Adam magnifies that.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield run
+    torch.set_num_threads(threads)
 
 
 @pytest.mark.finding
@@ -179,6 +183,15 @@ def test_a_resume_is_of_the_same_run_and_leaves_a_finished_one_as_it_is(finetune
     assert (
         Path("adapter", weights).read_bytes() == Path("adapter/checkpoint-5", weights).read_bytes()
     )
+
+
+def test_a_resumed_run_saves_as_often_as_before(finetune):
+    finetune("model text --save-every 1")
+    finetune("model text --resume --steps 6", short="")
+    assert sorted(path.name for path in Path("adapter").glob("checkpoint-*")) == [
+        "checkpoint-5",
+        "checkpoint-6",
+    ]
 
 
 def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_adapter(finetune):

@@ -4,10 +4,29 @@ import re
 from pathlib import Path
 from typing import Any
 
-from moe_ref._io import import_extra, open_safetensors, read_json
+from safetensors.torch import save_file
+
+from moe_ref._checks import check_choice
+from moe_ref._io import import_extra, load_tensors, open_safetensors, read_json
 from moe_ref.hf.checkpoint.source import CheckpointFiles
+from moe_ref.weights.formats import FORMATS
 
 _WEIGHTS = "adapter_model.safetensors"
+# The format to which `load_model` quantised the experts. This is the name of an attribute of the
+# model, and of an entry in the header of each adapter file that the model saves.
+BASE_FORMAT = "moe_ref_base_format"
+
+
+def record_base_format(model: Any, folder: Path) -> None:
+    """Note the base model's format in the adapters that it has just written to ``folder``.
+
+    An adapter that was trained on rounded weights gives the same logits only on those weights. The
+    note goes into the weights' own file, because PEFT warns of unknown keys in its config.
+    """
+    if format := getattr(model, BASE_FORMAT, None):
+        for path in folder.rglob(_WEIGHTS):
+            tensors, metadata = load_tensors(path)
+            save_file(tensors, path, metadata | {BASE_FORMAT: format})
 
 
 class Adapter:
@@ -27,13 +46,28 @@ class Adapter:
                 f"the adapter {self.name} must name its model in base_model_name_or_path, "
                 f"got {name!r}"
             )
-        base = CheckpointFiles.of_model(name, self._settings.get("revision"))
+        try:
+            base = CheckpointFiles.of_model(name, self._settings.get("revision"))
+        except ValueError as error:
+            raise ValueError(
+                f"the base model of the adapter {self.name} cannot be found; if it has moved, or "
+                f"its path is relative, correct base_model_name_or_path in adapter_config.json. "
+                f"{error}"
+            ) from error
         if not base.config:
             raise FileNotFoundError(
                 f"the adapter {self.name} is for the model {name}, which has no config.json; if "
                 "the model has moved, correct base_model_name_or_path in adapter_config.json"
             )
         return base
+
+    def base_format(self) -> str | None:
+        """The format to which the base model was quantised when the adapter was trained."""
+        with open_safetensors(self._weights()) as file:
+            format = (file.metadata() or {}).get(BASE_FORMAT)
+        if format is not None:
+            check_choice(f"{BASE_FORMAT} in {self.name}", format, FORMATS)
+        return format
 
     def fits(self, model: Any) -> bool:
         """Whether ``model`` has the adapted layers, whose names differ from class to class."""

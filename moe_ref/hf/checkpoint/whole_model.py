@@ -23,7 +23,7 @@ from moe_ref._io import check_absent_from_hub, read_json
 from moe_ref._models.transformers_block import is_interface_experts
 from moe_ref._tensors import FLOATS
 from moe_ref.backends.table import BACKENDS
-from moe_ref.hf.checkpoint.adapter import Adapter
+from moe_ref.hf.checkpoint.adapter import BASE_FORMAT, Adapter
 from moe_ref.hf.checkpoint.model_config import build_config, empty_models
 from moe_ref.hf.checkpoint.reader import (
     expert_modules,
@@ -76,7 +76,8 @@ def load_model(
         path: A folder with a ``config.json`` and safetensors weights, or a name on the hub.
             It may also be a PEFT adapter, which is then loaded onto its base model.
         quantize: A format of :func:`~moe_ref.weights.quantize`, for the routed experts. For a
-            quantised checkpoint, leave it out or name the checkpoint's own format.
+            quantised checkpoint, leave it out or name the checkpoint's own format. For an adapter,
+            the default is the format that its base model had during training.
         dtype: The dtype of the unquantised weights and of the experts' arithmetic. By default it
             is the one in the config.
         device: Where the model goes, and where the experts are quantised.
@@ -87,6 +88,8 @@ def load_model(
         check_choice("quantize", quantize, FORMATS)
     if dtype not in (None, *FLOATS):
         raise TypeError(f"dtype must be one of {FLOATS}, got {dtype!r}")
+    if device == "auto":  # as in transformers' device_map, which would split the model
+        raise ValueError("device must name one device, such as 'cpu' or 'cuda', got 'auto'")
     loader = ModelLoader(path)
     model = loader.load(quantize, dtype, device, backend)
     if parts := [f"{part} ({_summarize(keys)})" for part, keys in loader.left_out.items() if keys]:
@@ -126,6 +129,7 @@ class ModelLoader:
         dtype = dtype or self.config.dtype or self.config.get_text_config().dtype or torch.bfloat16
         if not _projection_names(empty := self.empty_model()):
             use_backend(empty)  # which raises, and says why, before any weight is fetched
+        quantize = quantize or (self.adapter.base_format() if self.adapter else None)
         source = self.files.open()
         if not self._fits(empty, source):
             empty = self.empty_model(functools.partial(self._fits, source=source))
@@ -165,6 +169,7 @@ class ModelLoader:
             from moe_ref.hf.checkpoint.quantizer import ExpertsQuantizer  # imports transformers
 
             model.hf_quantizer = ExpertsQuantizer()
+        setattr(model, BASE_FORMAT, quantize)
         model = use_backend(model.to(device), backend)
         # Activation scales belong to the source's quantisation, which a save replaces anyway.
         lacks = [part for part, keys in self.left_out.items() if keys and part != _SCALES]

@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -485,8 +486,16 @@ def edit_adapter(folder, **changes):
 def test_an_adapters_folder_gives_its_model_with_the_adapter(tmp_path):
     model, _ = both(tmp_path / "base", "mixtral", "nvfp4")
     (expected := lora(model, target_modules=["q_proj"]).eval()).save_pretrained(tmp_path / "a")
-    found = hf.load_model(tmp_path / "a", "nvfp4")
+    found = hf.load_model(tmp_path / "a")  # The adapter knows the format of its base.
     assert found(IDS).logits.equal(expected(IDS).logits) and not found.training
+    found.dequantize()
+    found.save_pretrained(tmp_path / "again")
+    assert hf.load_model(tmp_path / "again")(IDS).logits.equal(expected(IDS).logits)
+    assert not hf.load_model(tmp_path / "a", "int4")(IDS).logits.equal(expected(IDS).logits)
+    (plain := lora(hf.load_model(tmp_path / "base")).eval()).save_pretrained(tmp_path / "again")
+    assert hf.load_model(tmp_path / "again")(IDS).logits.equal(plain(IDS).logits)
+    with pytest.raises(ValueError, match="device must name one device"):
+        hf.load_model(tmp_path / "a", device="auto")
 
     edit_adapter(tmp_path / "a", target_modules=["q_proj", "k_proj"])
     with pytest.raises(ValueError, match=r"4 tensors are missing, such as .*k_proj"):
@@ -496,6 +505,10 @@ def test_an_adapters_folder_gives_its_model_with_the_adapter(tmp_path):
         hf.load_model(tmp_path / "a")
     edit_adapter(tmp_path / "a", base_model_name_or_path=str(tmp_path / "moved"))
     with pytest.raises(FileNotFoundError, match="if the model has moved, correct base_model"):
+        hf.load_model(tmp_path / "a")
+    edit_adapter(tmp_path / "a", base_model_name_or_path="relative")
+    offline = mock.patch("huggingface_hub.snapshot_download", side_effect=OSError("offline"))
+    with offline, pytest.raises(ValueError, match=r"base model of the adapter .* cannot be found"):
         hf.load_model(tmp_path / "a")
     edit_adapter(tmp_path / "a", base_model_name_or_path=None)
     with pytest.raises(ValueError, match="must name its model"):
