@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import os
 
+import coverage
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -42,6 +43,9 @@ def pytest_collection_finish():
 
 def pytest_sessionfinish():
     gc.unfreeze()  # Triton would report what stays frozen as leaked
+    # xdist kills a worker that is slow to exit, so do not leave the coverage data for the exit.
+    if measuring := coverage.Coverage.current():
+        measuring.save()
 
 
 def pytest_runtest_setup(item):
