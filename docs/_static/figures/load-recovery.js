@@ -4,7 +4,7 @@
 explorer("load-recovery", (data) => {
   const experts = range(0, data.colors.length);
   const steps = data.runs.none.loads.length;
-  const rates = choice("rate", "Rate", data.rates, "0.1");
+  const rates = choice("rate", "Aux loss coefficient, or bias update rate", data.rates, "0.1");
   const controls = box(
     "controls",
     choice("cure", "Cure", ["none", ...data.cures], "aux loss"),
