@@ -35,8 +35,9 @@ Python 3.11 or newer:
 $ pip install "./{wheel}[plots]"
 ```
 
-The word in square brackets is an optional extra, and `plots` installs matplotlib. Add `jax` for the
-JAX version of the layer, `hf` for transformers models, and `finetune` for LoRA, as in `[plots,hf]`.
+`[plots]` is an optional extra that installs matplotlib. The other extras are `jax` for the JAX
+version of the layer, `hf` for transformers models, and `finetune` for LoRA. To install several
+extras, separate them with commas, as in `[plots,hf]`.
 <a href="{folder}/{source}.tar.gz" download>The source archive</a> also has the examples, the tests
 and this guide.
 """
