@@ -120,7 +120,10 @@ def test_at_every_step_the_folder_holds_a_whole_model(old, new, format, tmp_path
     for killed in sorted(tmp_path.glob("[0-9]*")):
         is_new.append(not is_same(found := hf.load_model(killed), old_state))
         assert is_same(found, model.state_dict() if is_new[-1] else old_state)
-        assert_all_near(stock(killed, dtype=torch.float32).state_dict(), found.state_dict(), 2**-8)
+        options = {"dtype": torch.float32}
+        if format and is_new[-1]:  # or with a GPU, stock transformers would keep the FP8 codes
+            options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+        assert_all_near(stock(killed, **options).state_dict(), found.state_dict(), 2**-8)
         assert OWN_FILES.items() <= contents(killed).items()
     assert is_new == sorted(is_new) and set(is_new) == {False, True}
 
