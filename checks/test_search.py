@@ -47,7 +47,7 @@ QUERIES = [
     ("grad norm increases with world size", TROUBLE + "expert-gradients", "too large"),
     ("accuracy drop after converting mixtral weights", TROUBLE + "a-ported", "accuracy"),
     ("throughput drops during training", TROUBLE + "it-is-slow", "throughput"),
-    ("tokens are being dropped", "moe/balancing.html#capacity", "accepts at most …"),
+    ("tokens are being dropped", "moe/balancing.html#capacity", "are dropped"),
     ("gpu utilization low", TROUBLE + "it-is-slow", "utilisation"),
     ("first iteration very slow", TROUBLE + "it-is-slow", "compiling"),
     ("cannot resume training from checkpoint, loss spikes", TROUBLE + "fine-tuning", "resume"),
