@@ -4,7 +4,7 @@ import torch
 
 
 def cut_into_tiles(counts, height=128):
-    """Return one line for each tile: its expert, its first row and its number of rows."""
+    """Return one line for each range of rows: its expert, its first row and its length."""
     tiles, first = [], 0
     for expert, count in enumerate(counts.tolist()):
         for done in range(0, count, height):
