@@ -2,11 +2,9 @@
 
 import argparse
 import itertools
-import json
 import math
 import os
 import re
-import sys
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -20,12 +18,14 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from torch import Tensor
 
-from moe_ref._io import import_extra, stream_text, write_atomically
+from moe_ref._io import stream_text, write_atomically
 from moe_ref._models.layers import LayerRun, RoutedLayer
 from moe_ref._models.search import find_layers
 from moe_ref.cli.common import choose_ranks, printable
+from moe_ref.cli.loading import choose_device, quieten_transformers
 from moe_ref.cli.report import findings, render
 from moe_ref.control.calibration import default_min_rows
+from moe_ref.hf.checkpoint.tokenizer import load_tokenizer
 from moe_ref.hf.checkpoint.whole_model import ModelLoader
 from moe_ref.routing import count_load, load_stats
 
@@ -37,19 +37,16 @@ _SEGMENT = 2**14  # how many characters the tokenizer gets at a time
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     # The quick checks come first, because loading the weights may take minutes.
-    report, device = _report_path(args), _device(args.device)
+    report, device = _report_path(args), choose_device(args.device)
     pieces = stream_text(args.text, args.encoding)
     if not (start := next(pieces, "")):
         raise ValueError(f"{args.text} must hold some text, got an empty file")
-    logging = import_extra("transformers").logging
-    logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
+    quieten_transformers()
     loader = ModelLoader(args.model)
     ranks = choose_ranks(
         args.ep, {layer.num_experts for layer in find_layers(loader.empty_model())}
     )
-    tokenizer = _load_tokenizer(_tokenizer_source(loader), loader.config)
+    tokenizer = load_tokenizer(loader)
     ids, words, truncated = _first_tokens(
         _stream_tokens(itertools.chain([start], pieces), tokenizer), args
     )
@@ -101,48 +98,6 @@ def _holds_other_data(path: Path) -> bool:
         return False
     with open(path, "rb") as file:
         return b"<title>Routing of " not in file.read(1024)
-
-
-def _device(name: str | None) -> torch.device:
-    try:
-        return torch.empty(
-            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(
-            f"--device must be a device that PyTorch can use here, got {name}: {error}"
-        ) from error
-
-
-def _tokenizer_source(loader: ModelLoader) -> str:
-    """An adapter may come with a tokenizer of its own."""
-    if loader.adapter and loader.adapter.files.fetch(["tokenizer_config.json"])[0].exists():
-        return loader.adapter.name
-    return loader.name
-
-
-def _load_tokenizer(model: str, config: Any) -> Any:
-    auto = import_extra("transformers").AutoTokenizer
-    try:
-        tokenizer = auto.from_pretrained(model, config=config, trust_remote_code=False)
-    except Exception as error:
-        _check_tokenizer_files(Path(model), error)
-        raise ValueError(f"the tokenizer of {model} cannot be read: {error}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers invented it
-        raise ValueError(f"{model} must hold a tokenizer, got one with no vocabulary")
-    return tokenizer
-
-
-def _check_tokenizer_files(folder: Path, cause: Exception) -> None:
-    """Name the file that is not valid JSON, which transformers' own error does not do."""
-    for pattern in ("tokenizer*.json", "*tokens*.json", "vocab.json"):
-        for path in folder.glob(pattern):
-            try:
-                json.loads(path.read_text(encoding="utf-8"))
-            except ValueError as error:
-                raise ValueError(
-                    f"{path} must be JSON, saved as UTF-8 with no byte-order mark: {error}"
-                ) from cause
 
 
 def _stream_tokens(pieces: Iterable[str], tokenizer: Any) -> Iterator[tuple[int, str]]:

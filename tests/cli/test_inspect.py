@@ -313,7 +313,7 @@ def test_a_hub_name_gets_the_files_that_a_folder_would_give(inspect, folder, tmp
 
     expected, tokenizer = inspect()["layers"], transformers.AutoTokenizer.from_pretrained(folder)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(inspection, "_load_tokenizer", lambda *_: tokenizer)
+    monkeypatch.setattr(inspection, "load_tokenizer", lambda *_: tokenizer)
     assert inspect(model="some/model")["layers"] == expected
     assert set(os.listdir(remote)) - set(os.listdir(snapshot)) == {"pytorch_model.bin"}
     broken.append("generation_config.json")  # an optional file, which must not count as absent

@@ -1,0 +1,253 @@
+"""The subcommands of ``moe-ref``, and their options."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import asdict
+
+from moe_ref import __version__
+from moe_ref.finetune.settings import PARTS, Settings
+from moe_ref.presets import MODEL_CONFIGS
+from moe_ref.presets.quantization import BYTES_PER_WEIGHT
+
+MAX_TOKENS = 10_000_000
+_FORMATS = list(BYTES_PER_WEIGHT)
+_MODEL_OR_ADAPTER = "a model or a PEFT adapter: its name on the Hugging Face Hub, or its folder"
+
+AddArgument = Callable[..., object]
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="moe-ref",
+        description="Fine-tune a Mixture-of-Experts (MoE) model, chat with it and merge its "
+        "adapter. Inspect its routing, and estimate its memory and compute.",
+    )
+    parser.add_argument("--version", action="version", version=f"moe-ref {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for name, module, add_arguments in (
+        ("finetune", "finetuning", _finetune),
+        ("chat", "chatting", _chat),
+        ("merge", "merging", _merge),
+        ("inspect", "inspection", _inspect),
+        ("plan", "planning", _plan),
+    ):
+        about = _SUMMARIES[name]
+        command = commands.add_parser(name, help=about, description=about)
+        command.set_defaults(module=module)
+        add_arguments(command.add_argument)
+        command.add_argument(
+            "--traceback",
+            action="store_true",
+            help="if the command fails, print the full Python traceback",
+        )
+    return parser
+
+
+_SUMMARIES = {
+    "finetune": "train a LoRA adapter on a file of chats or text",
+    "chat": "talk to a model, or to an adapter on its base model",
+    "merge": "add an adapter to its base model's weights, and write an ordinary checkpoint",
+    "inspect": "run a text through a model, and report how many tokens each expert receives",
+    "plan": "estimate the parameters, FLOPs, memory and communication of a model's MoE layers "
+    "from its config.json, without loading weights",
+}
+
+
+def _finetune(add: AddArgument) -> None:
+    add("model", metavar="MODEL", help="a model's name on the Hugging Face Hub, or its folder")
+    add("data", metavar="DATA", help="a JSONL, JSON or Parquet file of records, or plain text")
+    add(
+        "--out",
+        default="adapter",
+        metavar="ADAPTER",
+        help="the folder for the adapter and the checkpoints (default: %(default)s)",
+    )
+    add("--resume", action="store_true", help="continue the run in --out, with that run's settings")
+
+    def setting(flag: str, help: str, **options: object) -> None:
+        # An option that is left out stays None, so that --resume can take it from the checkpoint.
+        default = asdict(Settings())[flag.removeprefix("--").replace("-", "_")]
+        shown = " ".join(default) if isinstance(default, list) else default
+        add(flag, help=help if default is None else f"{help} (default: {shown})", **options)
+
+    count = {"type": _count(2**30), "metavar": "N"}
+    rate = {"type": _rate, "metavar": "X"}
+    setting(
+        "--quantize",
+        "QLoRA: quantise the frozen experts to this format (default: keep the checkpoint's)",
+        choices=_FORMATS,
+    )
+    setting("--adapt", "the parts that get adapters", nargs="+", choices=PARTS)
+    setting("--rank", "the adapters' rank (default: 16, or 4 on quantised experts)", **count)
+    setting("--lr", "the learning rate at the start; it falls linearly to 0", **rate)
+    setting("--epochs", "the number of passes over the data", **count)
+    setting("--steps", "train for this many optimiser steps, in place of --epochs", **count)
+    setting("--length", "the most tokens in one row of a batch; longer chats are cut off", **count)
+    setting("--batch", "the rows in a batch, on each GPU (default: as many as fit)", **count)
+    setting("--accumulate", "the batches in one optimiser step", **count)
+    setting("--aux-loss", "the coefficient of the balance loss", **rate)
+    setting("--bias-rate", "the update rate of the selection biases, if the model has them", **rate)
+    setting("--save-every", "the steps between checkpoints", **count)
+    setting("--seed", "the seed for the adapters and the data's order", type=int, metavar="N")
+    setting("--encoding", "the file's encoding, such as cp1252 or utf-16", metavar="NAME")
+
+
+def _chat(add: AddArgument) -> None:
+    add("model", metavar="MODEL_OR_ADAPTER", help=_MODEL_OR_ADAPTER)
+    add("--prompt", metavar="TEXT", help="print one greedy reply to this message, and exit")
+    add("--system", metavar="TEXT", help="a system message to start the conversation with")
+    add(
+        "--no-template",
+        action="store_true",
+        help="continue the text as it is, without the chat template",
+    )
+    add(
+        "--max-tokens",
+        type=_count(MAX_TOKENS),
+        default=1024,
+        metavar="N",
+        help="end a reply after this many tokens (default: %(default)s)",
+    )
+    add(
+        "--quantize",
+        choices=_FORMATS,
+        help="quantise the experts to this format (default: the checkpoint's format, or the one "
+        "that the adapter was trained on)",
+    )
+    _device_and_dtype(add)
+
+
+def _merge(add: AddArgument) -> None:
+    add("adapter", metavar="ADAPTER", help="a PEFT adapter: its folder, or its name on the Hub")
+    add("--out", required=True, metavar="FOLDER", help="a new or empty folder for the model")
+    add(
+        "--quantize",
+        choices=_FORMATS,
+        help="quantise the merged experts to this format (default: write them unquantised)",
+    )
+
+
+def _inspect(add: AddArgument) -> None:
+    add("model", metavar="MODEL", help=_MODEL_OR_ADAPTER)
+    add("--text", required=True, metavar="FILE", help="the text file to run through the model")
+    add("--encoding", help="the text's encoding, such as cp1252 or utf-16 (default: utf-8)")
+    add(
+        "--out",
+        default="moe-report.html",
+        metavar="FILE",
+        help="where to write the HTML report (default: %(default)s)",
+    )
+    add(
+        "--max-tokens",
+        type=_count(MAX_TOKENS),
+        default=8192,
+        metavar="N",
+        help=f"read at most this many tokens (default: %(default)s; at most {MAX_TOKENS})",
+    )
+    add(
+        "--window",
+        type=_count(2**17),
+        default=512,
+        metavar="N",
+        help="the number of tokens in each forward pass; no context carries over between passes "
+        "(default: %(default)s)",
+    )
+    _device_and_dtype(add)
+    _ranks_and_json(add)
+
+
+def _plan(add: AddArgument) -> None:
+    add(
+        "model",
+        metavar="CONFIG_OR_MODEL",
+        help="a config.json, a folder that holds one, a model's name on the Hugging Face Hub, or "
+        f"one of these presets: {', '.join(MODEL_CONFIGS)}",
+    )
+    add(
+        "--tokens",
+        type=_count(2**30),
+        default=4096,
+        metavar="N",
+        help="the number of tokens that each rank processes in one step (default: %(default)s)",
+    )
+    add(
+        "--dtype",
+        choices=("float8", "bfloat16", "float16", "float32"),
+        default="bfloat16",
+        help="the dtype of weights and activations (default: %(default)s)",
+    )
+    add(
+        "--training",
+        action="store_true",
+        help="estimate full training instead of inference: add the backward pass, gradients and "
+        "Adam's state",
+    )
+    add(
+        "--quantize",
+        choices=_FORMATS,
+        help="assume that the routed experts are quantised to this format (default: the "
+        "checkpoint's format)",
+    )
+    add(
+        "--lora",
+        type=_count(2**12),
+        metavar="RANK",
+        help="estimate the memory needed to fine-tune the whole model on one GPU, with LoRA "
+        "adapters of this rank",
+    )
+    add(
+        "--card",
+        type=_gib,
+        metavar="GIB",
+        help="say whether LoRA fine-tuning fits on a GPU with this many GiB of memory (the LoRA "
+        "rank is 4 unless you pass --lora)",
+    )
+    add(
+        "--length",
+        type=_count(2**30),
+        metavar="N",
+        help="the sequence length for the LoRA estimate (default: the same as --tokens)",
+    )
+    _ranks_and_json(add)
+
+
+def _device_and_dtype(add: AddArgument) -> None:
+    add("--device", help="the PyTorch device to run on (default: cuda if available, otherwise cpu)")
+    add(
+        "--dtype",
+        choices=("auto", "bfloat16", "float16", "float32"),
+        default="auto",
+        help="the dtype of the weights (default: the checkpoint's)",
+    )
+
+
+def _ranks_and_json(add: AddArgument) -> None:
+    add(
+        "--ep",
+        type=_count(2**14),
+        metavar="RANKS",
+        help="the number of expert-parallel ranks (GPUs) that share the experts (default: the "
+        "largest number up to 8 that divides the number of experts; 1 for a LoRA estimate)",
+    )
+    add("--json", action="store_true", help="print JSON instead of tables")
+
+
+def _count(most: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not 1 <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from 1 to {most}, got {text}")
+        return int(text)
+
+    return count
+
+
+def _gib(text: str) -> float:
+    if not 0 < float(text) < 2**20:
+        raise argparse.ArgumentTypeError(f"must be a GPU's memory in GiB, got {text}")
+    return float(text)
+
+
+def _rate(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 1, got {text}")
+    return float(text)

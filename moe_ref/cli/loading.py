@@ -1,0 +1,26 @@
+"""What the commands that load a model's weights have in common."""
+
+import sys
+
+import torch
+
+from moe_ref._io import import_extra
+
+
+def quieten_transformers() -> None:
+    """Keep transformers' errors, and its progress bars if a person is watching."""
+    logging = import_extra("transformers").logging
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(
+            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(
+            f"--device must be a device that PyTorch can use here, got {name}: {error}"
+        ) from error

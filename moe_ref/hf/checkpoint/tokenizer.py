@@ -1,0 +1,36 @@
+"""Loading a model's tokenizer, with no remote code and with errors that name the file."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from moe_ref._io import import_extra
+from moe_ref.hf.checkpoint.whole_model import ModelLoader
+
+
+def load_tokenizer(loader: ModelLoader) -> Any:
+    """The adapter's tokenizer if it comes with one, and otherwise the base model's."""
+    model, config = loader.name, loader.config
+    if loader.adapter and loader.adapter.files.fetch(["tokenizer_config.json"])[0].exists():
+        model = loader.adapter.name
+    auto = import_extra("transformers").AutoTokenizer
+    try:
+        tokenizer = auto.from_pretrained(model, config=config, trust_remote_code=False)
+    except Exception as error:
+        _check_tokenizer_files(Path(model), error)
+        raise ValueError(f"the tokenizer of {model} cannot be read: {error}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers invented it
+        raise ValueError(f"{model} must hold a tokenizer, got one with no vocabulary")
+    return tokenizer
+
+
+def _check_tokenizer_files(folder: Path, cause: Exception) -> None:
+    """Name the file that is not valid JSON, which transformers' own error does not do."""
+    for pattern in ("tokenizer*.json", "*tokens*.json", "vocab.json"):
+        for path in folder.glob(pattern):
+            try:
+                json.loads(path.read_text(encoding="utf-8"))
+            except ValueError as error:
+                raise ValueError(
+                    f"{path} must be JSON, saved as UTF-8 with no byte-order mark: {error}"
+                ) from cause
