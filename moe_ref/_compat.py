@@ -205,20 +205,24 @@ def key_renamer(model: Any) -> Callable[[str], str]:
     return rename
 
 
-def as_stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+def in_stored_layout(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """These tensors of the model, under the keys and in the layout of its checkpoint."""
     from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, state)
+
+
+def as_stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """:func:`in_stored_layout`, with only one tensor of each set of tied ones."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-    return revert_weight_conversion(model, remove_tied_weights_from_state_dict(state, model))
+    return in_stored_layout(model, remove_tied_weights_from_state_dict(state, model))
 
 
 def stored_keys(model: Any, state: dict[str, Tensor]) -> list[str]:
     """The keys that :func:`as_stored` would give, without converting any weight."""
-    from transformers.core_model_loading import revert_weight_conversion
-
     shapes = {key: torch.empty(tensor.shape, device="meta") for key, tensor in state.items()}
-    return list(revert_weight_conversion(model, shapes))
+    return list(in_stored_layout(model, shapes))
 
 
 def remember_layout(model: Any, keys: Iterable[str]) -> None:
@@ -439,6 +443,21 @@ def converted_checkpoint(
     model: Any, keys: Iterable[str], read: Callable[[str], Tensor], wanted: dict[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the ``wanted`` tensors of the model, built from a checkpoint as transformers would."""
+    for conversion in checkpoint_conversions(model, keys, wanted):
+        yield from conversion.run(read).items()
+
+
+class Conversion(NamedTuple):
+    """Keys that transformers loads together. Given a reader, ``run`` returns what they make."""
+
+    keys: list[str]
+    run: Callable[[Callable[[str], Tensor]], dict[str, Tensor]]
+
+
+def checkpoint_conversions(
+    model: Any, keys: Iterable[str], wanted: dict[str, Tensor]
+) -> list[Conversion]:
+    """How the ``wanted`` tensors are made. Pass all the keys, as one may affect another's name."""
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
     (renamings, converters), prefix = _conversions(model), model.base_model_prefix
@@ -449,14 +468,15 @@ def converted_checkpoint(
             name, pattern = key, None
         if name in wanted:
             sources.setdefault(name, {})[key] = pattern
-    for name, patterns in sources.items():
-        key, pattern = next(iter(patterns.items()))
+
+    def run(name: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        key, pattern = next(iter(sources[name].items()))
         if pattern is None:
-            yield name, read(key)
-            continue
+            return {name: read(key)}
         converter = copy.deepcopy(next(c for c in converters if pattern in c.source_patterns))
-        for key, pattern in patterns.items():
+        for key, pattern in sources[name].items():
             converter.add_tensor(name, key, pattern, read(key))
-        for target, value in converter.convert(name, model=model, config=model.config).items():
-            if target in wanted:
-                yield target, tensors_in(value)[0]
+        made = converter.convert(name, model=model, config=model.config)
+        return {target: tensors_in(value)[0] for target, value in made.items() if target in wanted}
+
+    return [Conversion(list(own), functools.partial(run, name)) for name, own in sources.items()]

@@ -186,3 +186,27 @@ def test_peft_adds_an_adapter_through_the_method_that_we_replace(monkeypatch):
     _compat.replace_lora_activation(layers, lambda old: lambda *a: calls.append(a[1]) or old(*a))
     model(torch.ones(1, 2))
     assert calls == [["default"]]
+
+
+def test_some_of_a_models_tensors_are_converted_to_its_stored_layout():
+    from tests.tiny_models import tiny  # which skips the test if transformers is missing
+
+    model, name = tiny("mixtral"), "model.layers.1.mlp.experts.gate_up_proj"
+    stack = model.get_parameter(name).detach()
+    stored = _compat.in_stored_layout(model, {name: stack})
+    assert len(stored) == 2 * len(stack)
+    assert stored["model.layers.1.block_sparse_moe.experts.5.w3.weight"].equal(stack[5].chunk(2)[1])
+
+
+def test_a_checkpoints_keys_are_grouped_as_transformers_converts_them():
+    from tests.tiny_models import tiny
+
+    state = (model := tiny("mixtral")).state_dict()
+    stored = _compat.in_stored_layout(model, state)
+    conversions = _compat.checkpoint_conversions(model, [*stored, "stranger"], state)
+    assert len(conversions) == len(state)
+    for conversion in conversions:
+        ((name, tensor),) = conversion.run(
+            {key: stored[key] for key in conversion.keys}.get
+        ).items()
+        assert tensor.equal(state[name])

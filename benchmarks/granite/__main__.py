@@ -5,6 +5,7 @@ python -m benchmarks.granite quantize    # GPTQ after native, override and bypas
 python -m benchmarks.granite memory      # peak memory with and without waiting for each layer
 python -m benchmarks.granite tuning      # LoRA on attention, experts and router, from three seeds
 python -m benchmarks.granite shrinking   # perplexity for each packed format, and after pruning
+python -m benchmarks.granite merging     # an adapter trained on 4 bits, after each merge (14 GB)
 
 `quantize` saves after each method, and `quantize-rest` goes on with a run that was stopped.
 """
@@ -14,13 +15,14 @@ import argparse
 import torch
 
 from benchmarks.granite.calibration import memory, memory_of_one, quantize
+from benchmarks.granite.merging import merging
 from benchmarks.granite.routing import routing
 from benchmarks.granite.shrinking import shrinking
 from benchmarks.granite.tuning import tuning
 
 if __name__ == "__main__":
     parts = {"routing": routing, "quantize": quantize, "memory": memory}
-    parts |= {"tuning": tuning, "shrinking": shrinking}
+    parts |= {"tuning": tuning, "shrinking": shrinking, "merging": merging}
     parts |= {"quantize-rest": lambda: quantize(resume=True)}
     parts |= {"memory-wait": lambda: memory_of_one(True)}
     parts |= {"memory-overlap": lambda: memory_of_one(False)}

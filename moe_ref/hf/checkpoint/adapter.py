@@ -34,20 +34,20 @@ class Adapter:
 
     def __init__(self, files: CheckpointFiles) -> None:
         self.files, self.name = files, files.name
-        self._settings = read_json(files.folder / "adapter_config.json")
+        self.settings = read_json(files.folder / "adapter_config.json")
 
     def base_files(self) -> CheckpointFiles:
         """As in transformers, a model in the adapter's own folder wins over the one it names."""
         if self.files.config and self.files.named_shards():
             return self.files
-        name = self._settings.get("base_model_name_or_path")
+        name = self.settings.get("base_model_name_or_path")
         if not name or not isinstance(name, str):
             raise ValueError(
                 f"the adapter {self.name} must name its model in base_model_name_or_path, "
                 f"got {name!r}"
             )
         try:
-            base = CheckpointFiles.of_model(name, self._settings.get("revision"))
+            base = CheckpointFiles.of_model(name, self.settings.get("revision"))
         except ValueError as error:
             raise ValueError(
                 f"the base model of the adapter {self.name} cannot be found; if it has moved, or "
@@ -63,7 +63,7 @@ class Adapter:
 
     def base_format(self) -> str | None:
         """The format to which the base model was quantised when the adapter was trained."""
-        with open_safetensors(self._weights()) as file:
+        with open_safetensors(self.weights_file()) as file:
             format = (file.metadata() or {}).get(BASE_FORMAT)
         if format is not None:
             check_choice(f"{BASE_FORMAT} in {self.name}", format, FORMATS)
@@ -71,12 +71,12 @@ class Adapter:
 
     def fits(self, model: Any) -> bool:
         """Whether ``model`` has the adapted layers, whose names differ from class to class."""
-        with open_safetensors(self._weights()) as file:
+        with open_safetensors(self.weights_file()) as file:
             matches = [re.match(r"base_model\.model\.(.*?\.\d+)\.", key) for key in file.keys()]  # noqa: SIM118
         return {match[1] for match in matches if match} <= dict(model.named_modules()).keys()
 
     def load_onto(self, model: Any) -> Any:
-        peft, folder = import_extra("peft"), str(self._weights().parent)
+        peft, folder = import_extra("peft"), str(self.weights_file().parent)
         config = peft.PeftConfig.from_pretrained(folder)
         config.inference_mode, config.base_model_name_or_path = True, model.name_or_path
         # This is what PeftModel.from_pretrained does, but that would not report the keys.
@@ -90,7 +90,7 @@ class Adapter:
                 )
         return model.eval()
 
-    def _weights(self) -> Path:
+    def weights_file(self) -> Path:
         (path,) = self.files.fetch([_WEIGHTS])
         if not path.exists():
             raise ValueError(f"{self.name} must hold {_WEIGHTS}; pickled weights are not read")

@@ -16,11 +16,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from moe_ref._io import open_safetensors, read_json
+from moe_ref._io import open_safetensors, read_json, write_atomically
 from moe_ref.hf.checkpoint.source import CheckpointFiles
 
 _STAGING = ".moe_ref-save-"
 _CONFIG = "config.json"
+_ARRIVING = "arriving.json"  # in a staging folder, the names that it is about to move in
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -47,6 +48,53 @@ def staged(folder: Path) -> Iterator[Path]:
         for path in created:
             with suppress(OSError):  # after a success, the folder is not empty
                 path.rmdir()
+
+
+@contextmanager
+def staged_into_empty(folder: Path) -> Iterator[Path]:
+    """:func:`staged`, for a folder that is new or empty. Nothing is ever replaced.
+
+    A kill leaves the folder without a ``config.json``, so it does not look like a model. The next
+    call removes whatever the killed one had written.
+    """
+    check_empty(folder)
+    with staged(folder) as new:
+        yield new
+        check_empty(folder, own=new.parent)
+        write_atomically(new.parent / _ARRIVING, json.dumps({"names": os.listdir(new)}).encode())
+
+
+def check_empty(folder: Path, own: Path | None = None) -> None:
+    """Raise unless the folder is new or empty, once the files of killed saves are removed."""
+    if not os.path.lexists(folder):
+        return
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is not a folder; name a new or empty folder")
+    with _lock(folder):
+        for work in set(folder.glob(f"{_STAGING}*")) - {own}:
+            with _lock(work, wait=False) as has_ended:
+                if not has_ended:
+                    raise FileExistsError(
+                        f"another process is writing a model to {folder}; wait for it to end, or "
+                        "name another folder"
+                    )
+                if (work / _ARRIVING).exists() and (work / "new" / _CONFIG).exists():
+                    _move_back(folder, work)
+        if names := sorted(name for name in os.listdir(folder) if not name.startswith(_STAGING)):
+            raise FileExistsError(
+                f"{folder} must be new or empty, so that nothing is overwritten, but it holds "
+                f"{names[0]}; name another folder"
+            )
+
+
+def _move_back(folder: Path, work: Path) -> None:
+    """Take back the files that a killed :func:`staged_into_empty` had already moved in."""
+    arriving = read_json(work / _ARRIVING)["names"]
+    for path in list(folder.iterdir()):
+        staged_path = work / "new" / path.name
+        if path.name in arriving and (staged_path.is_dir() or not staged_path.exists()):
+            path.replace(work / f"returned-{path.name}")
+    (work / _ARRIVING).unlink()
 
 
 @contextmanager

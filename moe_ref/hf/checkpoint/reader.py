@@ -46,7 +46,7 @@ def read_per_expert(
     _check_stored_alike(source, dict(zip(keys, matrices, strict=True)))
     if isinstance(matrices[0], Tensor):
         return torch.cat(matrices).view(num_experts, rows, columns)
-    return _join_rows(matrices, num_experts)
+    return join_rows(matrices, num_experts)
 
 
 def _check_stored_alike(source: Source, weights: dict[str, Any]) -> None:
@@ -59,7 +59,7 @@ def _check_stored_alike(source: Source, weights: dict[str, Any]) -> None:
             )
 
 
-def _join_rows(parts: list[Any], num_experts: int) -> Quantized:
+def join_rows(parts: list[Any], num_experts: int) -> Quantized:
     """Put quantised matrices, or whole stacks, one above the other to make a projection."""
     first = parts[0]
 
@@ -105,7 +105,7 @@ def read_stack(
         # The scales can follow a conversion only if it joins gate and up, or transposes.
         converted = convert({each: part.codes for each, part in stored.items()}).view(torch.uint8)
         if len(keys) > 1:
-            weight = _join_rows(list(stored.values()), shape[0])
+            weight = join_rows(list(stored.values()), shape[0])
         codes = weight.codes
         if not converted.equal(codes.view(torch.uint8)):
             if not converted.equal(codes.mT.view(torch.uint8)):

@@ -16,6 +16,7 @@ from moe_ref._tensors import FLOATS, check_tensor
 from moe_ref.presets.quantization import QuantizationConfig, read_quantization, stated_format
 
 _MAX_INDEX_BYTES = 256 * 2**20
+_MAX_MAPPED_BYTES = 16 * 2**20
 # We quantise weights only, so the scales of activations and of the KV cache are not needed.
 _ACTIVATION_SCALE = re.compile(
     r"(\.(q|k|v|kv|prob)_scale|[._](input|input_global|output|activation)_scale|\.qscale_act)$"
@@ -32,6 +33,7 @@ class Source:
         read: Returns the tensor of one of those keys.
         prefix: What error messages put before a key.
         quantization: The checkpoint's ``quantization_config``, which states the block sizes.
+        reusable: Whether a tensor stays unread when it is taken, so that it can be taken again.
     """
 
     def __init__(
@@ -40,10 +42,11 @@ class Source:
         read: Callable[[str], Tensor],
         prefix: str,
         quantization: QuantizationConfig | None = None,
+        reusable: bool = False,
     ) -> None:
         self.activation_scales = {key for key in keys if _ACTIVATION_SCALE.search(key)}
         self.unread, self._read = set(keys) - self.activation_scales, read
-        self.prefix, self.quantization = prefix, quantization or {}
+        self.prefix, self.quantization, self._reusable = prefix, quantization or {}, reusable
 
     def find(self, *spellings: str) -> str:
         """Return the first of ``spellings`` that is present and unread."""
@@ -67,7 +70,8 @@ class Source:
         key = self.find(*spellings)
         tensor = self._read(key)
         check_tensor(self.prefix + key, tensor, shape, dtypes)
-        self.unread.remove(key)
+        if not self._reusable:
+            self.unread.remove(key)
         return tensor
 
     def check_all_taken(self, under: tuple[str, ...] = ("",)) -> None:
@@ -137,8 +141,34 @@ class CheckpointFiles:
         is_quantized = any("scale" in key or "qweight" in key for key in keys)
         return Source(keys, read, self.prefix, self.quantization() if is_quantized else None)
 
+    def stream(self) -> Source:
+        """A reusable source for reading more than fits in memory.
+
+        The pages that have been read count as our memory until their file is unmapped. So this
+        source keeps opening the files anew, and an old mapping ends with its last tensor.
+        """
+        path_of, files, mapped = self.shard_of_each_key(), {}, 0
+
+        def read(key: str) -> Tensor:
+            nonlocal mapped
+            if (path := path_of[key]) not in files:
+                files[path] = open_safetensors(path)
+            tensor = files[path].get_tensor(key)
+            if (mapped := mapped + tensor.nbytes) > _MAX_MAPPED_BYTES:
+                files.clear()
+                mapped = 0
+            return tensor
+
+        return Source(path_of, read, "", self.quantization(), reusable=True)
+
     def open_shards(self) -> dict[str, Any]:
         """For each key, the open file that holds it."""
+        return self._open_shards()[0]
+
+    def shard_of_each_key(self) -> dict[str, Path]:
+        return self._open_shards()[1]
+
+    def _open_shards(self) -> tuple[dict[str, Any], dict[str, Path]]:
         files: dict[str, Any] = {}
         path_of: dict[str, Path] = {}
         for path in self._shards:
@@ -147,7 +177,7 @@ class CheckpointFiles:
                 if key in files and not files[key].get_tensor(key).equal(file.get_tensor(key)):
                     raise ValueError(f"{key} has one value in {path_of[key]} and another in {path}")
                 files[key], path_of[key] = file, path
-        return files
+        return files, path_of
 
     @cached_property
     def _shards(self) -> list[Path]:

@@ -9,7 +9,7 @@ import functools
 import os
 import re
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,20 +18,14 @@ from torch import Tensor
 
 from moe_ref import weights
 from moe_ref._checks import check_choice
-from moe_ref._compat import convert_tensors, key_renamer, remember_layout
-from moe_ref._io import check_absent_from_hub, read_json
-from moe_ref._models.transformers_block import is_interface_experts
+from moe_ref._compat import key_renamer, remember_layout
+from moe_ref._io import check_absent_from_hub, import_extra, read_json
 from moe_ref._tensors import FLOATS
 from moe_ref.backends.table import BACKENDS
 from moe_ref.hf.checkpoint.adapter import BASE_FORMAT, Adapter
 from moe_ref.hf.checkpoint.model_config import build_config, empty_models
-from moe_ref.hf.checkpoint.reader import (
-    expert_modules,
-    list_weights,
-    read_dequantized,
-    read_per_expert,
-    read_stack,
-)
+from moe_ref.hf.checkpoint.projections import projection_names, read_projection, stored_projections
+from moe_ref.hf.checkpoint.reader import list_weights, read_dequantized
 from moe_ref.hf.checkpoint.saving import save_safely
 from moe_ref.hf.checkpoint.source import CheckpointFiles, Source
 from moe_ref.hf.experts_backend import use_backend
@@ -48,9 +42,6 @@ _OPTIONAL_PARTS = {
     "speech output": re.compile(r"(^|[._])(talker|code2wav)"),
 }
 _SCALES = "activation scales"
-_PER_EXPERT_KEY = re.compile(
-    r"(?P<experts>.*experts)\.\d+\.(?P<matrix>gate_proj|up_proj|down_proj|w1|w2|w3)\.weight"
-)
 
 
 def load_model(
@@ -122,22 +113,30 @@ class ModelLoader:
             raise ValueError(f"transformers has no model class for {self.config.model_type}")
         return named if fits(named) else next(filter(fits, models), named)
 
+    def fitting_model(self, source: Source) -> Any:
+        """The model on the meta device, of the class that suits ``source`` and the adapter."""
+        return self.empty_model(functools.partial(self._fits, source=source))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.config.dtype or self.config.get_text_config().dtype or torch.bfloat16
+
     def load(
         self, quantize: str | None, dtype: Any, device: torch.device | str, backend: str = "auto"
     ) -> Any:
         """The model with its weights. The arguments are those of :func:`load_model`."""
-        dtype = dtype or self.config.dtype or self.config.get_text_config().dtype or torch.bfloat16
-        if not _projection_names(empty := self.empty_model()):
+        dtype = dtype or self.dtype
+        if not projection_names(empty := self.empty_model()):
             use_backend(empty)  # which raises, and says why, before any weight is fetched
         quantize = quantize or (self.adapter.base_format() if self.adapter else None)
         source = self.files.open()
         if not self._fits(empty, source):
-            empty = self.empty_model(functools.partial(self._fits, source=source))
+            empty = self.fitting_model(source)
         self._check_size(empty, source)
         rename = functools.cache(key_renamer(empty))
         self.left_out = _set_aside_optional_parts(empty, source, rename)
         unquantized, quantized = list_weights(source)
-        projections = _stored_projections(empty, unquantized | quantized, rename)
+        projections = stored_projections(empty, unquantized | quantized, rename)
         if not quantize:
             projections = {
                 name: keys for name, keys in projections.items() if quantized & set(keys)
@@ -186,16 +185,20 @@ class ModelLoader:
     ) -> None:
         """Take ``projections`` from ``unread``. With a ``format``, quantise all the others too."""
         # A projection may be tied to another, as in DiffusionGemma, and then has no keys itself.
-        identities = {name: id(model.get_parameter(name)) for name in _projection_names(model)}
+        identities = {name: id(model.get_parameter(name)) for name in projection_names(model)}
         replacements: dict[int, Tensor] = {}
-        for name in sorted(identities, key=lambda name: name not in projections):
+        names = sorted(identities, key=lambda name: name not in projections)
+        if format or projections:
+            task = f"Quantising the experts to {format}" if format else "Loading quantised experts"
+            names = import_extra("transformers").logging.tqdm(names, desc=task)
+        for name in names:
             path, _, attribute = name.rpartition(".")
             experts, identity = model.get_submodule(path), identities[name]
             if name in projections or (format and identity not in replacements):
                 # Opening the files again unmaps the pages that the last projection was read from.
                 source = self.files.open()
                 source.unread = unread
-                weight = _read(source, model, name, projections.get(name, [])).to(device)
+                weight = read_projection(source, model, name, projections.get(name, [])).to(device)
                 dtype, transposed = model.get_parameter(name).dtype, experts.is_transposed
                 replacements[identity] = frozen(_quantized(weight, name, format), dtype, transposed)
             if identity in replacements:
@@ -286,51 +289,6 @@ def _set_aside_optional_parts(
     left_out.setdefault("multi-token prediction", set()).update(extra)
     source.unread.difference_update(*left_out.values())
     return left_out
-
-
-def _projection_names(model: Any) -> list[str]:
-    return [
-        f"{path}.{name}"
-        for path, module in model.named_modules()
-        if is_interface_experts(module)
-        for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
-    ]
-
-
-def _stored_projections(
-    model: Any, keys: set[str], rename: Callable[[str], str]
-) -> dict[str, list[str]]:
-    """For each projection of the model's experts, the keys of its stored weights."""
-    projections, keys_of = set(_projection_names(model)), defaultdict(list)
-    for key in sorted(keys):
-        candidates = [key]
-        # We save per-expert matrices even for families in which transformers expects stacks.
-        if match := _PER_EXPERT_KEY.fullmatch(key):
-            is_down = match["matrix"] in ("down_proj", "w2")
-            names = ["down_proj"] if is_down else ["gate_up_proj", "up_proj"]
-            candidates = [f"{match['experts']}.{name}" for name in names]
-        if name := next((name for name in map(rename, candidates) if name in projections), None):
-            keys_of[name].append(key)
-    return keys_of
-
-
-def _read(source: Source, model: Any, name: str, keys: list[str]) -> Tensor | Quantized:
-    """Read the model's projection ``name`` from the stored ``keys``, as ``[E, out, in]``."""
-    path, _, projection = name.rpartition(".")
-    parameter, transposed = model.get_parameter(name), model.get_submodule(path).is_transposed
-    loaded = parameter.mT if transposed else parameter
-    if not keys:  # only transformers knows how this family's files make up the projection
-        return loaded
-    shape = loaded.shape
-    if match := _PER_EXPERT_KEY.fullmatch(keys[0]):
-        modules = expert_modules(match["experts"], projection, _per_expert_scheme(keys), shape[0])
-        return read_per_expert(source, modules, shape)
-    convert = functools.partial(convert_tensors, model, name)
-    return read_stack(source, keys, shape, transposed, convert)
-
-
-def _per_expert_scheme(keys: Iterable[str]) -> str:
-    return "w1_w3_w2" if any(re.search(r"\.w\d\.", key) for key in keys) else "gate_up_down"
 
 
 def _quantized(weight: Tensor | Quantized, name: str, format: str | None) -> Quantized:

@@ -41,44 +41,74 @@ def tensors_to_save(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor
         if both and quantized[key].codes.data_ptr() == quantized[original].codes.data_ptr():
             del quantized[key]
     config, text_config = model.config, model.config.get_text_config()
-    formats = sorted({weight.format for weight in quantized.values()})
-    if len(formats) > 1:
-        raise ValueError(f"the experts must share one format to be saved, got {formats}")
-    layout = _layout(formats[0], text_config) if formats else None
-    if getattr(text_config, "expert_dtype", None) == "fp4" and layout != "DeepSeek-V4":
+    transposed = any(weight.transposed for weight in packed.values())
+    layout = Layout(model, quantized, tensors, transposed) if quantized else None
+    if getattr(text_config, "expert_dtype", None) == "fp4" and not (layout and layout.is_fp4):
         text_config.expert_dtype = None
     vars(config).pop("quantization_config", None)
     if layout is None:
         return None
-    if layout != "gpt-oss" and any(weight.transposed for weight in packed.values()):
-        raise ValueError(
-            f"{config.model_type}'s experts cannot be saved in {layout}, because no published "
-            "layout for checkpoints supports that; gpt-oss can be saved in 'mxfp4', and an "
-            "adapter can be saved for any model"
-        )
-
-    block, names = _common_block(quantized), _names_that_transformers_reads(model, quantized)
-    float_experts = {key.rpartition(".")[0] for key in tensors if _PROJECTION.search(key)}
-    is_read = layout == "gpt-oss" or names is not None
-    # A reader decides for a whole experts module whether it is quantised.
-    is_read &= float_experts.isdisjoint(key.rpartition(".")[0] for key in quantized)
-    # Beside compressed-tensors' 4-bit experts, transformers 5.17 leaves float experts random.
-    is_read &= not (float_experts and layout in ("int4", "mxfp4"))
-    settings = _quantization_config(
-        layout, block, _float_modules(model, tensors, float_experts if is_read else set())
-    )
-    config.quantization_config = settings if is_read else {OURS_ONLY: settings}
+    config.quantization_config = layout.quantization_config
 
     # In a file for us alone, the experts keep their names, because transformers cannot always
     # convert some of a layer's projections without the others.
-    kept = {} if is_read else {k: tensors.pop(k) for k in list(tensors) if _PROJECTION.search(k)}
+    ours = [] if layout.is_read else [key for key in tensors if _PROJECTION.search(key)]
+    kept = {key: tensors.pop(key) for key in ours}
     tensors = as_stored(model, tensors) | kept
     for key, weight in quantized.items():
-        if weight.format in ("fp8_block", "int4"):
-            weight = replace(weight, scales=scales_for(weight, block), block=block)
-        stored_key, scheme = names[key] if names else (key, "gate_up_down")
-        tensors.update(_stored_tensors(stored_key, weight, layout, scheme))
+        tensors.update(layout.tensors(key, weight))
     return tensors
+
+
+class Layout:
+    """How a model's quantised experts are stored. Choosing it needs no values, only shapes.
+
+    Args:
+        model: The model.
+        quantized: Its quantised projections, by name.
+        floats: Its other tensors, by name.
+        transposed: Whether the model keeps any of those projections as ``[E, in, out]``.
+        more_floats: Modules that the file holds as floats, although the model lacks them.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        quantized: dict[str, Quantized],
+        floats: dict[str, Tensor],
+        transposed: bool,
+        more_floats: Collection[str] = (),
+    ) -> None:
+        formats = sorted({weight.format for weight in quantized.values()})
+        if len(formats) > 1:
+            raise ValueError(f"the experts must share one format to be saved, got {formats}")
+        self._layout = layout = _layout(formats[0], model.config.get_text_config())
+        if layout != "gpt-oss" and transposed:
+            raise ValueError(
+                f"{model.config.model_type}'s experts cannot be saved in {layout}, because no "
+                "published layout for checkpoints supports that; gpt-oss can be saved in 'mxfp4', "
+                "and an adapter can be saved for any model"
+            )
+        self.is_fp4 = layout == "DeepSeek-V4"  # whether the config's expert_dtype is "fp4"
+        self._block = _common_block(quantized)
+        self._names = _names_that_transformers_reads(model, quantized)
+
+        float_experts = {key.rpartition(".")[0] for key in floats if _PROJECTION.search(key)}
+        self.is_read = layout == "gpt-oss" or self._names is not None  # by transformers
+        # A reader decides for a whole experts module whether it is quantised.
+        self.is_read &= float_experts.isdisjoint(key.rpartition(".")[0] for key in quantized)
+        # Beside compressed-tensors' 4-bit experts, transformers 5.17 leaves float experts random.
+        self.is_read &= not (float_experts and layout in ("int4", "mxfp4"))
+        exempt = _float_modules(model, floats, float_experts if self.is_read else set())
+        settings = _quantization_config(layout, self._block, sorted({*exempt, *more_floats}))
+        self.quantization_config = settings if self.is_read else {OURS_ONLY: settings}
+
+    def tensors(self, name: str, weight: Quantized) -> Iterator[tuple[str, Tensor]]:
+        """The keys and tensors that hold the projection ``name`` in the file."""
+        if weight.format in ("fp8_block", "int4"):
+            weight = replace(weight, scales=scales_for(weight, self._block), block=self._block)
+        key, scheme = self._names[name] if self._names else (name, "gate_up_down")
+        return _stored_tensors(key, weight, self._layout, scheme)
 
 
 def _names_that_transformers_reads(
@@ -135,7 +165,6 @@ def _common_block(projections: dict[str, Quantized]) -> tuple[int, int]:
 def _stored_tensors(
     key: str, weight: Quantized, layout: str, scheme: str
 ) -> Iterator[tuple[str, Tensor]]:
-    """The keys and tensors that hold one projection in the file."""
     if layout == "gpt-oss":
         yield f"{key}_blocks", weight.codes.unflatten(2, (-1, 16))
         yield f"{key}_scales", weight.scales.view(torch.uint8)
