@@ -131,7 +131,7 @@ class Changes:
             )
 
         def merged(name: str) -> Tensor:
-            return self.merged(name, lambda each: read(str(stored_as[each])))
+            return self.merged(name, lambda each: read(str(stored_as[each]))).float()
 
         for first, *others in self._tied.values():
             for other in others:

@@ -193,7 +193,12 @@ class Merge:
         return dtype
 
     def _as_stored(self, group: Group, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        stored = in_stored_layout(self.base.model, tensors)
+        try:
+            stored = in_stored_layout(self.base.model, tensors)
+        except ValueError:
+            # ERNIE-VL's text and vision experts convert only together, but a quantised save
+            # stores them apart. transformers also loads a tensor under the model's own name.
+            return tensors
         if len(stored) == len(group.keys) == 1:  # transformers does not restore every old name
             return dict(zip(group.keys, stored.values(), strict=True))
         return stored

@@ -77,6 +77,8 @@ class StoredModel:
         self._conversion_of: dict[str, Conversion] = {}
         self.groups = sorted(self._group(keys), key=lambda group: _natural_order(group.keys[0]))
         self.group_of = {name: group for group in self.groups for name in group.names}
+        if self.quantized:  # otherwise we keep every key, so whatever loads the base loads ours
+            self._check_complete()
 
         # Where transformers cannot read the stored matrices, we write the family's usual stacks.
         stacks = {name: self.state[name] for name in self._keys_of if not self._is_read(name)}
@@ -156,6 +158,12 @@ class StoredModel:
             is_part |= module in modules and last.startswith("weight_")
             if is_part or self.headers[key].dtype == E4M3:
                 self._refuse(f"{key} belongs to a kind of quantisation that we cannot read")
+
+    def _check_complete(self) -> None:
+        tied = self.model.all_tied_weights_keys
+        for name, _ in self.model.named_parameters():
+            if name not in {*tied, *tied.values()} and name not in self.group_of:
+                self._refuse(f"{name} is missing")
 
     def _refuse(self, fault: str) -> None:
         raise ValueError(
