@@ -214,7 +214,7 @@ def test_stacks_that_transformers_transposes_as_it_loads(tmp_path, monkeypatch):
         assert len(quantized_in(found)) == 2
         assert_all_near(found.state_dict(), expected.get_submodule(name).state_dict(), 0)
     monkeypatch.setattr(
-        hf.checkpoint.whole_model, "convert_tensors", lambda *_: torch.zeros(1).to(E4M3)
+        hf.checkpoint.projections, "convert_tensors", lambda *_: torch.zeros(1).to(E4M3)
     )
     with pytest.raises(ValueError, match="transformers rearranges it"):
         hf.load_model(tmp_path)
