@@ -70,6 +70,18 @@ def test_a_released_script_runs(release, script, tmp_path):
     assert result.stdout.strip()
 
 
+def test_the_fine_tuning_benchmark_times_the_command_and_the_release():
+    from benchmarks import one_card
+
+    (case,) = one_card.run(["gpt-oss-20b"], small=True)["cases"].values()
+    release = case["release"]
+    # The release also adapts attention. Its rows are full, whereas chats leave some room.
+    assert 0 < case["trained_parameters"] < release["trained_parameters"]
+    assert case["plan"]["gib"]["adapters"] * 2**30 == 16 * release["trained_parameters"]
+    assert release["tokens_per_second"] * release["step_ms"] / 1e3 == pytest.approx(32)
+    assert 16 < round(case["tokens_per_second"] * case["step_ms"] / 1e3) <= 32
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_released_example_prints_what_it_did(name):
     """An error keeps its type, but its message may be reworded."""

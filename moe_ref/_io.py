@@ -34,13 +34,14 @@ _CONFIG_FILES = (
 _ABANDONED_AFTER_SECONDS = 3600
 
 
-def import_extra(name: str) -> ModuleType:
-    """Import a library of the optional ``hf`` extra, or say how to install it."""
+def import_extra(name: str, extra: str = "hf") -> ModuleType:
+    """Import a library of one of the package's optional extras, or say how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
+        needed = "transformers 5.17 or newer" if extra == "hf" else name
         raise ImportError(
-            f'this needs transformers 5.17 or newer: pip install "moe_ref[hf]" ({error})'
+            f'this needs {needed}: pip install "moe_ref[{extra}]" ({error})'
         ) from error
 
 

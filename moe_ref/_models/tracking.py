@@ -160,7 +160,7 @@ class Tracker:
                 f"attention_mask must have shape [{rows}, {width} or more] so that padding "
                 f"can be found, got {got}"
             )
-        return torch.ones(shape, dtype=torch.bool)
+        return ~_padding_of_packed_rows(call, shape)
 
     def _follow_generate(self, model: Any) -> Callable[..., Any]:
         generate = model.generate
@@ -186,6 +186,20 @@ def _restarts(call: _Call, shape: tuple[int, int]) -> Tensor:
     if isinstance(positions, Tensor) and positions.shape in (shape, (1, shape[1])):
         return (positions == 0).expand(shape)
     return torch.zeros(shape, dtype=torch.bool)
+
+
+def _padding_of_packed_rows(call: _Call, shape: tuple[int, int]) -> Tensor:
+    """Packed rows come with no attention mask, so TRL pads a row with one more document.
+
+    That document is the row's last, repeats a single token, and has no labels.
+    """
+    ids, labels = call.arguments.get("input_ids"), call.arguments.get("labels")
+    documents = _restarts(call, shape).cpu().cumsum(dim=1)
+    if not all(isinstance(each, Tensor) and each.shape == shape for each in (ids, labels)):
+        return torch.zeros(shape, dtype=torch.bool)
+    is_last = (documents == documents[:, -1:]) & (documents > 1)
+    is_filler = ((ids == ids[:, -1:]) & (labels == -100)).cpu()  # type: ignore[index]
+    return is_last & (is_filler | ~is_last).all(dim=1, keepdim=True)
 
 
 def _shape_and_tokens(

@@ -28,7 +28,7 @@ _BYTES = {"float8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 _ADAM_BYTES = 12  # the cost model's default
 _DEFAULT_LORA_RANK = 4
 _ADAPTER_BYTES = 16  # an fp32 value, its gradient and Adam's two moments
-_LOSS_TOKENS = 256  # how many tokens' logits finetune.py holds at once
+_LOSS_TILE = (4096, 32768)  # TRL holds the logits of this many tokens and vocabulary entries
 _RESERVE = 2**30  # for CUDA's context and the allocator's fragmentation
 
 
@@ -162,7 +162,7 @@ def _lora_memory(
     tokens: int,
     length: int,
 ) -> dict[str, Any]:
-    """The memory of a LoRA run on one GPU, as ``finetune.py --quantize`` does it.
+    """The memory of a LoRA run on one GPU, as ``moe-ref finetune`` does it.
 
     The adapters are on the experts and on attention, in fp32 with AdamW. Each layer uses activation
     checkpointing, and the loss is computed in chunks. We assume that every layer has attention, so
@@ -190,17 +190,18 @@ def _lora_memory(
 
     # Backward holds the activations of one layer at a time, or those of one chunk of the loss.
     kept = tokens * (16 * hidden + 8 * sum(rows for rows, _ in attention))
-    if model.model_type == "gpt_oss":  # its attention is eager, and holds every score
-        kept += 2 * float_bytes * heads * tokens * length
+    if model.model_type != "gpt_oss":  # Its flex attention stores no mask for packed samples.
+        kept += (1 + float_bytes) * tokens * length  # as booleans, and as floats for the kernel
     experts = float_bytes * tokens * config.top_k * (2 * first + 2 * config.hidden_size)
     if expert_bytes != float_bytes:  # one projection is dequantised for its matmul
         experts += float_bytes * config.num_experts * first * config.hidden_size
+    logits = float_bytes * min(tokens, _LOSS_TILE[0]) * min(vocabulary, _LOSS_TILE[1])
     parts = {
         "experts": round(routed * expert_bytes),
         "other_weights": others * float_bytes,
         "adapters": rank * adapted * _ADAPTER_BYTES,
         "checkpoints": model.all_layers * tokens * hidden * float_bytes,
-        "working": max(kept + experts, 12 * min(tokens, _LOSS_TOKENS) * vocabulary),
+        "working": max(kept + experts, logits + 12 * tokens * hidden),
         "reserve": _RESERVE,
     }
     total = sum(parts.values())

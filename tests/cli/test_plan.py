@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 import types
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +11,6 @@ import pytest
 from moe_ref import _io, cost, presets
 from moe_ref.cli import main
 
-FINETUNE = Path(__file__).parents[2] / "examples/pytorch/finetune.py"
 MIXTRAL = {
     "model_type": "mixtral",
     "hidden_size": 4096,
@@ -237,13 +235,12 @@ def test_a_quantisation_that_is_elsewhere_or_unknown(plan, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3"])
 def test_a_lora_run_has_the_parameters_that_transformers_and_peft_build(plan, family):
-    import runpy
-
     import torch
 
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    from moe_ref.finetune.model import lora_config
+
     config = transformers.AutoConfig.for_model(family, num_hidden_layers=4)
-    lora_config = runpy.run_path(str(FINETUNE))["lora_config"]
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
         weights = model.num_parameters()

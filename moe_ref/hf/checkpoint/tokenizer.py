@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from moe_ref._io import import_extra
+from moe_ref._io import import_extra, read_json
+from moe_ref.hf.checkpoint.source import CheckpointFiles
 from moe_ref.hf.checkpoint.whole_model import ModelLoader
 
 
@@ -22,6 +23,13 @@ def load_tokenizer(loader: ModelLoader) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers invented it
         raise ValueError(f"{model} must hold a tokenizer, got one with no vocabulary")
     return tokenizer
+
+
+def stop_ids(files: CheckpointFiles) -> list[int]:
+    """The tokens at which the model's ``generate`` stops. Its weights need not be loaded."""
+    path = files.folder / "generation_config.json"
+    ids = (read_json(path) if path.exists() else files.config).get("eos_token_id")
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
 def _check_tokenizer_files(folder: Path, cause: Exception) -> None:

@@ -1,0 +1,67 @@
+"""Loading the base model for training, and choosing where its adapters go."""
+
+import hashlib
+from collections.abc import Collection
+from typing import Any
+
+import peft
+import torch
+
+from moe_ref.hf.checkpoint.whole_model import ModelLoader
+from moe_ref.weights.parameter import is_quantized
+
+
+def load_base(loader: ModelLoader, quantize: str | None, device: torch.device) -> Any:
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return loader.load(quantize, torch.bfloat16 if has_bf16 else torch.float32, device)
+
+
+def default_rank(model: Any) -> int:
+    """Every expert has its own adapter, and quantised experts mean that memory is short."""
+    return 4 if any(map(is_quantized, model.parameters())) else 16
+
+
+def lora_config(model: Any, parts: Collection[str], rank: int) -> peft.LoraConfig:
+    """Put attention in ``target_modules``, and the experts and routers in ``target_parameters``."""
+    text_modules = set(model.get_decoder().modules())  # a vision tower sees no text
+    modules, parameters = [], []
+    for name, module in model.named_modules():
+        if module not in text_modules:
+            continue
+        if "attention" in parts and type(module).__name__.endswith("Attention"):
+            linears = (k for k, each in module.named_children() if type(each) is torch.nn.Linear)
+            modules += [f"{name}.{key}" for key in linears]
+        part = {"experts": "experts", "gate": "router", "router": "router"}.get(name.split(".")[-1])
+        for key, weight in module.named_parameters() if part in parts else ():
+            if weight.ndim > 1 and key.endswith("_proj" if part == "experts" else "weight"):
+                parameters.append(f"{name}.{key}")
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=modules,
+        target_parameters=sorted(set(parameters)),
+    )
+
+
+def use_flex_attention(model: Any) -> bool:
+    """Switch gpt-oss to flex attention on a GPU, and return whether this was such a model.
+
+    PyTorch's SDPA cannot compute gpt-oss's attention sinks. So transformers falls back to eager
+    attention, which stores every score: 30 GiB of them for a row of 8,192 tokens.
+    """
+    if wanted := model.config.model_type == "gpt_oss" and model.device.type == "cuda":
+        model.set_attn_implementation("flex_attention")
+    return bool(wanted)
+
+
+def fingerprint(model: Any) -> str:
+    """A hash of a few values of each weight. It identifies a model whose folder has moved."""
+    digest = hashlib.sha256()
+    for _, weight in sorted(model.named_parameters()):
+        if is_quantized(weight):
+            values = weight.codes.flatten()[-256:]
+        else:
+            values = weight.detach().flatten()[-256:].bfloat16()  # the dtype on a GPU
+        digest.update(values.cpu().contiguous().view(torch.uint8).numpy())
+    return digest.hexdigest()

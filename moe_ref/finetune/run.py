@@ -1,0 +1,185 @@
+"""One run of ``moe-ref finetune``, from the user's file to the adapter."""
+
+import datetime
+import functools
+import math
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import peft
+import torch
+import transformers
+from tqdm import tqdm
+
+from moe_ref._io import is_hub_name
+from moe_ref.finetune import batches, run_folder
+from moe_ref.finetune.model import (
+    default_rank,
+    fingerprint,
+    load_base,
+    lora_config,
+    use_flex_attention,
+)
+from moe_ref.finetune.progress import Progress, describe_data
+from moe_ref.finetune.rows import StoredSamples
+from moe_ref.finetune.samples import SampleReader
+from moe_ref.finetune.settings import Settings
+from moe_ref.finetune.trainer import SoundCheckpoints, Trainer
+from moe_ref.hf.checkpoint.tokenizer import load_tokenizer, stop_ids
+from moe_ref.hf.checkpoint.whole_model import ModelLoader
+
+
+def fine_tune(
+    model: str,
+    data: Path,
+    out: Path,
+    resume: bool,
+    given: dict[str, Any],
+    say: Callable[[str], None],
+) -> None:
+    """``given`` holds the fields of :class:`Settings` that the user has set."""
+    if "steps" in given and "epochs" in given:
+        raise ValueError("give either --steps or --epochs, because each sets the length of the run")
+    if given.get("length") == 1:
+        raise ValueError("--length must be at least 2, because a token is predicted from another")
+    # The adapter records this name, and must find the model from any working directory.
+    loader = ModelLoader(model if is_hub_name(model) else Path(model).expanduser().absolute())
+    if loader.adapter:
+        raise ValueError(
+            f"MODEL must be a whole model, got the adapter {model}; to build on it, run "
+            "moe-ref merge and fine-tune the result"
+        )
+    ranks = accelerate.PartialState(cpu=not torch.cuda.is_available())
+    with ExitStack() as stack:
+        if ranks.is_main_process:
+            stack.enter_context(run_folder.lock(out))
+        ranks.wait_for_everyone()
+        start = run_folder.find_start(out, resume)
+        # The tokenised data goes beside the checkpoints, because /tmp is often held in memory.
+        (scratch := out / f".data-{ranks.process_index}").mkdir(parents=True, exist_ok=True)
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        run = _Run(loader, start, given, ranks, say if ranks.is_main_process else lambda text: None)
+        result = run.train(run.read(data, scratch), out)
+        if ranks.is_main_process:
+            run_folder.publish(out / f"checkpoint-{run.settings.steps}", out)
+            say(f"{result}; the adapter is in {out}")
+
+
+class _Run:
+    """Fills in ``settings`` as it goes. ``facts`` identify what a resumed run must not change."""
+
+    def __init__(
+        self,
+        loader: ModelLoader,
+        start: run_folder.Start,
+        given: dict[str, Any],
+        ranks: Any,
+        say: Callable[[str], None],
+    ) -> None:
+        start.check_settings(given)
+        self.loader, self.start, self.ranks, self.say = loader, start, ranks, say
+        self.settings = Settings(**start.settings | given)
+        if "epochs" in given:
+            self.settings = replace(self.settings, steps=None)
+        self.facts: dict[str, Any] = {"date": datetime.date.today().isoformat()} | start.facts
+        self._must_stay("number of processes", ranks.num_processes)
+        self.tokenizer = load_tokenizer(loader)
+
+    def _must_stay(self, name: str, value: Any) -> None:
+        if self.facts.setdefault(name, value) != value:
+            raise ValueError(f"--resume needs the same {name} that the run started with")
+
+    def read(self, data: Path, scratch: Path) -> StoredSamples:
+        """Tokenise the whole file. This comes first, as loading the weights may take minutes."""
+        self.say(f"Reading {data}")
+        length, date = self.settings.length, datetime.datetime.fromisoformat(self.facts["date"])
+        stops = stop_ids(self.loader.files)
+        found = SampleReader(self.tokenizer, length, stops, date).read(data, self.settings.encoding)
+        with tqdm(found, "Tokenising", unit=" samples", leave=False, disable=None) as shown:
+            samples = StoredSamples(shown, length, scratch)
+        if samples.cut and not samples.count:
+            raise ValueError(
+                f"no sample of {data} has a token to train on within --length {length}; raise it"
+            )
+        if not samples.count:
+            raise ValueError(f"{data} holds nothing to train on")
+        self._must_stay("data", samples.fingerprint)
+        self.say(describe_data(samples, self.tokenizer))
+        return samples
+
+    def train(self, samples: StoredSamples, out: Path) -> str:
+        """Train up to the last step, which saves a checkpoint. Return what to tell the user."""
+        model = self._load_with_adapters()
+        rows, collator = self._make_rows(model, samples)
+        make_trainer = functools.partial(Trainer, model, self.tokenizer, rows, collator, out)
+        batch = self.settings.batch or self._fullest_batch(make_trainer(self.settings))
+        tokens_per_step = self._count_steps(samples.tokens, len(rows), batch)
+        if self.settings.steps == self.start.step:
+            return f"the run has already taken its {self.start.step} steps"
+
+        trainer = make_trainer(self.settings)
+        measure_loss = functools.partial(trainer.mean_loss, samples.held_out or samples.first)
+        before = measure_loss()
+        record = {"settings": asdict(self.settings), "facts": self.facts}
+        trainer.add_callback(checkpoints := SoundCheckpoints(record, measure_loss))
+        trainer.add_callback(Progress(self.say, tokens_per_step))
+        trainer.train(resume_from_checkpoint=self.start.checkpoint and str(self.start.checkpoint))
+        kind = "held-out" if samples.held_out else "training"
+        return f"{kind} loss {before:.4f} -> {checkpoints.loss:.4f}"
+
+    def _load_with_adapters(self) -> Any:
+        settings, files = self.settings, self.loader.files
+        self.say(f"Loading {files.name} onto {self.ranks.device}")
+        model = load_base(self.loader, settings.quantize, self.ranks.device)
+        self._must_stay("model", fingerprint(model))
+        self.settings = replace(settings, rank=(rank := settings.rank or default_rank(model)))
+        config = lora_config(model, settings.adapt, rank)
+        config.revision = files.folder.name if files.hub_name else None  # the snapshot's commit
+        transformers.set_seed(settings.seed)
+        model = peft.get_peft_model(model, config)
+        trained, _ = model.get_nb_trainable_parameters()
+        self.say(f"Adapters of rank {rank} on {', '.join(settings.adapt)}: {trained:,} parameters")
+        return model
+
+    def _make_rows(self, model: Any, samples: StoredSamples) -> tuple[Any, Any]:
+        """The rows to train on, and the collator that makes a batch of them."""
+        # Shorter rows give a small file more steps, unless the user has chosen the batch.
+        enough = max(samples.longest, samples.tokens // batches.FEWEST_STEPS)
+        length = self.settings.length if self.settings.batch else min(self.settings.length, enough)
+        length = self.facts.setdefault("row length", length)
+        if batches.can_pack(model):
+            rows = samples.packed(length)
+        else:
+            self.say("This model would let packed samples see each other, so each has its own row.")
+            rows = samples.unpacked()
+        # Flex attention is compiled for each shape, so all its batches get the same length.
+        multiple = 128 * math.ceil(length / 128) if use_flex_attention(model) else None
+        return rows, batches.collator(self.tokenizer, multiple)
+
+    def _fullest_batch(self, trainer: Trainer) -> int:
+        if not torch.cuda.is_available():  # On a CPU, a larger batch would be no faster.
+            return 1
+        self.say("Finding the largest batch that fits")
+        batch = batches.fullest_batch(trainer, self.facts["row length"])
+        return int(min(accelerate.utils.gather_object([batch])))  # All ranks take the same batch.
+
+    def _count_steps(self, tokens: int, rows: int, batch: int) -> float:
+        """Settle the batch and the number of steps, and return the mean tokens in a step."""
+        settings, taken = self.settings, self.start.step
+        steps_per_pass = math.ceil(rows / (batch * settings.accumulate * self.ranks.num_processes))
+        steps = settings.steps or settings.epochs * steps_per_pass
+        if steps < taken:
+            raise ValueError(f"--steps must be at least the {taken} already taken, got {steps}")
+        self.settings = replace(settings, batch=batch, steps=steps)
+        self.say(
+            f"{steps:,} steps of about {tokens / steps_per_pass:,.0f} tokens, with --batch "
+            f"{batch}. One pass over the data takes {steps_per_pass:,} steps."
+        )
+        if steps < batches.FEWEST_STEPS // 2 and not settings.steps:
+            self.say("So few steps will change the model very little. --epochs adds passes.")
+        return tokens / steps_per_pass

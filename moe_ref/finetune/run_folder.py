@@ -1,0 +1,95 @@
+"""The folder of a run: one run at a time, whole checkpoints only, and the adapter at the end."""
+
+import filecmp
+import json
+import re
+import shutil
+import zipfile
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+RECORD_KEY = "moe-ref finetune"  # where trainer_state.json holds a run's settings and fingerprints
+# Release 5dc4e63's finetune.py stored no settings in its checkpoints, and had these defaults.
+_UNRECORDED = {"adapt": ["attention", "experts"], "batch": 4, "length": 512}
+_UNRECORDED |= {"aux_loss": 1e-3, "bias_rate": 1e-3}
+_MAY_CHANGE = ("steps", "epochs", "save_every", "encoding")
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|trainer_state|training_args).*"
+)
+_WOULD_BE_MIXED_UP = ("config.json", "README.md", "tokenizer*.json", "chat_template.jinja")
+
+
+@dataclass
+class Start:
+    """Where a run starts. For a new run, there is no checkpoint and nothing has been recorded."""
+
+    checkpoint: Path | None = None
+    step: int = 0
+    settings: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    is_recorded: bool = False
+
+    def check_settings(self, given: dict[str, Any]) -> None:
+        for name, value in given.items() if self.is_recorded else ():
+            if name not in _MAY_CHANGE and (saved := self.settings[name]) != value:
+                raise ValueError(
+                    f"--resume needs the run's own --{name.replace('_', '-')}, which is {saved}, "
+                    f"got {value}; leave the option out"
+                )
+
+
+def lock(out: Path) -> AbstractContextManager[Any]:
+    """Keep other runs out of the folder. If this run is killed, the system frees the lock."""
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(out / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"another run is using {out}; give another --out") from None
+
+
+def find_start(out: Path, resume: bool) -> Start:
+    if not resume:
+        if any(out.glob("checkpoint-*")) or (out / "adapter_config.json").exists():
+            raise ValueError(f"{out} holds an earlier run; pass --resume, or another --out")
+        if others := [path for pattern in _WOULD_BE_MIXED_UP for path in out.glob(pattern)]:
+            raise ValueError(
+                f"--out must be a folder for the adapter alone, got one that holds {others[0]}"
+            )
+        return Start()
+    folders = [each for each in out.iterdir() if re.fullmatch(r"checkpoint-\d+", each.name)]
+    for folder in sorted(folders, key=lambda each: int(each.name.split("-")[1]), reverse=True):
+        if state := _state_if_whole(folder):
+            record = state["stateful_callbacks"].get(RECORD_KEY)
+            settings = record["settings"] if record else _UNRECORDED | {"steps": state["max_steps"]}
+            facts = record["facts"] if record else {}
+            return Start(folder, state["global_step"], settings, facts, is_recorded=bool(record))
+    raise ValueError(
+        f"--resume needs a whole checkpoint in {out}, found none; start again without --resume, "
+        "in an empty folder"
+    )
+
+
+def _state_if_whole(checkpoint: Path) -> dict[str, Any] | None:
+    """The first rank writes the trainer's state last. Each other rank writes its random state."""
+    try:
+        state = json.loads((checkpoint / "trainer_state.json").read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return state if all(map(zipfile.is_zipfile, checkpoint.glob("rng_state*.pth"))) else None
+
+
+def publish(checkpoint: Path, out: Path) -> None:
+    """Copy the adapter and the tokenizer from a checkpoint to ``out``, each file atomically."""
+    files = [path for path in checkpoint.rglob("*") if path.is_file()]
+    # The config comes last, because PEFT takes any folder that has one for an adapter.
+    for source in sorted(files, key=lambda path: path.name == "adapter_config.json"):
+        target = out / source.relative_to(checkpoint)
+        is_there = target.exists() and filecmp.cmp(source, target, shallow=False)
+        if not (is_there or _TRAINING_STATE.fullmatch(source.name)):
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, out / ".partial")
+            (out / ".partial").replace(target)

@@ -1,0 +1,183 @@
+"""Packing samples into rows, and choosing how many rows make a step."""
+
+import random
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.finetune.toys import byte_tokenizer, toy
+from tests.tiny_models import (
+    assert_all_near,
+    every_family,
+    gradients,
+    has_experts_interface,
+    lora,
+    tiny_of_any_family,
+    tokens,
+)
+
+# isort: split
+from moe_ref import BalanceConfig, hf
+from moe_ref.finetune import batches, rows
+from moe_ref.finetune.model import use_flex_attention
+from moe_ref.finetune.samples import Sample
+from moe_ref.finetune.settings import Settings
+from moe_ref.finetune.trainer import Trainer
+
+TOKENIZER = byte_tokenizer(pad_token=chr(33))  # its id is 0, which every tiny model has
+
+
+def samples_of(lengths, seed=0):
+    draw = random.Random(seed)
+    return [
+        Sample(tokens(n, seed=draw.randrange(2**20)).tolist(), [at >= n // 2 for at in range(n)])
+        for n in lengths
+    ]
+
+
+def test_every_sample_is_in_one_row_or_held_out_or_counted_as_cut(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "_CHUNK_TOKENS", 3000)
+    lengths = random.Random(0).choices(range(2, 80), k=2000)
+    stored = rows.StoredSamples(samples := samples_of(lengths), 30, tmp_path)
+    found = [(tuple(each["input_ids"]), tuple(each["labels"])) for each in stored.held_out]
+    for row in (packed := stored.packed(32)):
+        parts = (
+            torch.tensor(row[key]).split(row["seq_lengths"]) for key in ("input_ids", "labels")
+        )
+        found += [(tuple(i.tolist()), tuple(t.tolist())) for i, t in zip(*parts, strict=True)]
+        assert len(row["labels"]) <= 32
+    expected = [
+        (
+            tuple(ids[:30]),
+            tuple(n if keep else -100 for n, keep in zip(ids[:30], trained, strict=False)),
+        )
+        for ids, trained in samples
+        if len(ids) < 60
+    ]
+    assert sorted(found) == sorted(expected) and len(stored.held_out) == 64
+    assert len(packed) < len(stored.unpacked()) == stored.count == len(expected) - 64
+    assert (stored.cut, stored.dropped) == tuple(
+        sum(n > most for n in lengths) for most in (30, 59)
+    )
+    assert stored.cut_tokens == sum(lengths) - sum(len(ids) for ids, _ in expected)
+
+
+def one_at_a_time(model, samples):
+    """The summed loss from the model's own logits, with no packing and no padding."""
+    total = 0
+    for ids, trained in samples:
+        ids, trained = torch.tensor(ids), torch.tensor(trained)
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+        losses = torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")
+        total = total + losses[trained[1:]].sum()
+    return total
+
+
+# These do not predict the next token from `input_ids` alone.
+NOT_CAUSAL = ("diffusion_gemma", "qwen3_omni_moe", "qwen3_omni_moe_thinker")
+MUST_PACK = ("qwen3_moe", "gpt_oss", "granitemoe", "mixtral", "deepseek_v3", "glm4_moe", "olmoe")
+
+
+@pytest.mark.parametrize("family", [name for name in every_family() if name not in NOT_CAUSAL])
+def test_a_batch_has_the_loss_and_gradients_of_its_samples_alone(family, tmp_path):
+    if not has_experts_interface(model := tiny_of_any_family(family)):
+        pytest.skip("the command refuses a model without the experts interface")
+    model, samples = lora(model, task_type="CAUSAL_LM").eval(), samples_of([13, 11, 7, 9])
+    (expected := one_at_a_time(model, samples)).backward()
+    expected = gradients(model) | {"loss": expected}
+
+    stored, packs = (
+        rows.StoredSamples(samples, 24, tmp_path),
+        batches.can_pack(hf.use_backend(model)),
+    )
+    data = stored.packed(24) if packs else stored.unpacked()
+    assert len(data) == (2 if packs else 4) and (packs or family not in MUST_PACK)
+    trainer = Trainer(model, TOKENIZER, data, batches.collator(TOKENIZER), tmp_path, Settings())
+    (loss := trainer.summed_loss(list(data))).backward()
+    assert_all_near(gradients(model) | {"loss": loss}, expected, 1e-3)
+
+
+def test_the_padding_of_packed_rows_is_not_counted_as_load(tmp_path):
+    stored = rows.StoredSamples(samples_of([13, 11, 7, 2]), 24, tmp_path)
+    model, collate = (
+        lora(hf.use_backend(toy()), task_type="CAUSAL_LM"),
+        batches.collator(TOKENIZER, 32),
+    )
+    with hf.Balancer(model, BalanceConfig(bias_rate=0)) as balancer:
+        model(**collate(list(stored.packed(24))), use_cache=False)
+        assert [load.sum() for load in balancer.step().values()] == [3 * 33] * 2
+
+
+@pytest.mark.parametrize(
+    ("count", "fitting", "changes", "expected"),
+    [
+        (400, 5, {}, 5),
+        (400, 0, {}, 1),
+        (400, 99, {}, 8),  # the most tokens that a step may have
+        (110, 99, {}, 3),  # 105 rows must still give 32 steps
+        (400, 99, {"accumulate": 4}, 2),
+    ],
+)
+def test_the_batch_is_the_largest_that_fits(
+    tmp_path, monkeypatch, count, fitting, changes, expected
+):
+    monkeypatch.setattr(batches, "MOST_TOKENS_PER_STEP", 64)
+    data = rows.StoredSamples(samples_of([8] * count), 8, tmp_path).packed(8)
+    model = lora(hf.use_backend(toy()), task_type="CAUSAL_LM")
+
+    def run_out_of_memory(module, args):
+        assert module.training and len(args[0][0]) == 8
+        if len(args[0]) > fitting:
+            raise torch.OutOfMemoryError
+
+    model.get_decoder().layers[1].register_forward_pre_hook(run_out_of_memory)
+    settings = replace(Settings(), **changes)
+    trainer = Trainer(model, TOKENIZER, data, batches.collator(TOKENIZER), tmp_path, settings)
+    assert batches.fullest_batch(trainer, 8) == expected and not gradients(model)
+
+
+@pytest.mark.gpu
+def test_flex_attention_keeps_gpt_osss_packed_samples_apart(tmp_path):
+    model = lora(toy("gpt_oss", head_dim=64, sliding_window=16), task_type="CAUSAL_LM")
+    samples = samples_of([90, 30, 70, 45])
+    (expected := one_at_a_time(model, samples)).backward()
+    expected = gradients(model) | {"loss": expected}
+    assert use_flex_attention(hf.use_backend(model).cuda())
+    data = rows.StoredSamples(samples, 128, tmp_path).packed(128)
+    trainer = Trainer(
+        model, TOKENIZER, data, batches.collator(TOKENIZER, 128), tmp_path, Settings()
+    )
+    (loss := trainer.summed_loss(list(data))).backward()
+    found = gradients(model) | {"loss": loss}
+    assert_all_near({name: each.cpu() for name, each in found.items()}, expected, 1e-3)
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    """Holding these 12 million tokens and their labels would take at least 96 MB."""
+    code = """
+import pathlib, resource, sys
+from moe_ref.finetune.rows import StoredSamples
+from moe_ref.finetune.samples import SampleReader
+from tests.finetune.toys import NOW
+
+class Bytes:  # a real tokenizer would take most of the time
+    bos_token_id = eos_token_id = None
+    encode = staticmethod(lambda text, **options: list(text.encode()))
+
+folder = pathlib.Path(sys.argv[1])
+for megabytes in (4, 16):
+    with open(path := folder / "data.json", "w") as file:
+        file.write("[")
+        file.writelines('{"text": "%s"},' % ("a" * 988) for _ in range(1000 * megabytes))
+        file.write("]")
+    samples = SampleReader(Bytes, 2048, [], NOW).read(path, "utf-8")
+    assert len(StoredSamples(samples, 2048, folder).packed(2048)) > 400 * megabytes
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+"""
+    if sys.platform != "linux":
+        pytest.skip("ru_maxrss is in KiB on Linux")
+    small, large = map(int, subprocess.check_output([sys.executable, "-c", code, tmp_path]).split())
+    assert large - small < 48
