@@ -1,11 +1,11 @@
-"""Experiments on a pretrained MoE, on a CPU. They download 2.5 GiB and need about 9 GB of memory.
+"""Experiments on a pretrained MoE, on a CPU. They download 2.5 GiB and need 9 GB of memory or more.
 
 python -m benchmarks.granite routing     # a trace, load per layer, and replay in bf16
 python -m benchmarks.granite quantize    # GPTQ after native, override and bypass calibration
 python -m benchmarks.granite memory      # peak memory with and without waiting for each layer
 python -m benchmarks.granite tuning      # LoRA on attention, experts and router, from three seeds
 python -m benchmarks.granite shrinking   # perplexity for each packed format, and after pruning
-python -m benchmarks.granite merging     # an adapter trained on 4 bits, after each merge (14 GB)
+python -m benchmarks.granite merging     # an adapter trained on 4 bits, after each way of merging
 
 `quantize` saves after each method, and `quantize-rest` goes on with a run that was stopped.
 """
