@@ -69,6 +69,7 @@ slow_notebooks = [
     "moe/balancing",
     "moe/calibration",
     "moe/jax",
+    "moe/lora",
     "moe/fine-tuning",
     "moe/replay",
     "moe/same-bits",

@@ -54,13 +54,17 @@ class Environment:
                     (self.packages / top).symlink_to(found.locate_file(top))
             self.link(found.requires, needed.extras)
 
-    def run(self, program, *arguments, fails=False):
+    def start(self, program, *arguments):
         env = {name: value for name, value in os.environ.items() if name not in INHERITED}
         env |= {"HF_HUB_OFFLINE": "1", "JUPYTER_DATA_DIR": str(self.work)}
-        command = [self.bin / program, *arguments]
-        done = subprocess.run(command, cwd=self.work, env=env, capture_output=True, text=True)
-        assert bool(done.returncode) == fails, done.stdout + done.stderr
-        return done.stderr if fails else done.stdout
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([self.bin / program, *arguments], cwd=self.work, env=env, **pipes)
+
+    def run(self, program, *arguments, fails=False):
+        with self.start(program, *arguments) as process:
+            printed, errors = process.communicate()
+        assert bool(process.returncode) == fails, printed + errors
+        return errors if fails else printed
 
 
 def pip(*arguments):
@@ -74,14 +78,19 @@ def wheel():
     return found
 
 
-@pytest.fixture(scope="session")
-def bare(wheel, tmp_path_factory):
-    """No extras, and no Triton, as on a Mac."""
-    environment = Environment(tmp_path_factory.mktemp("bare"))
+def with_only(wheel, folder, extras=()):
+    """The wheel and what it declares for these extras, but no Triton, as on a Mac."""
+    environment = Environment(folder)
     environment.install("--no-deps", wheel)
     installed = Distribution.at(next(environment.packages.glob("moe_ref-*.dist-info")))
-    environment.link(installed.requires)
+    others = [each for each in installed.requires if not each.startswith("moe_ref")]
+    environment.link(others, extras)
     return environment
+
+
+@pytest.fixture(scope="session")
+def bare(wheel, tmp_path_factory):
+    return with_only(wheel, tmp_path_factory.mktemp("bare"))
 
 
 def for_a_reader(folder, url):
@@ -160,6 +169,20 @@ def test_plan(installed):
     assert "45.1" in installed.run("moe-ref", "plan", "config.json", "--ep", "8")  # billions
 
 
+def test_the_finetune_extra_is_enough_for_the_three_commands(wheel, tmp_path):
+    from tests.finetune.toys import chat, save_model, write_jsonl
+
+    user = with_only(wheel, tmp_path, ["hf", "finetune"])
+    save_model(user.work / "model")
+    write_jsonl(user.work / "chats.jsonl", [{"messages": chat("Q", "R")}] * 4)
+    user.run("moe-ref", "finetune", "model", "chats.jsonl", "--out", "adapter", "--lr", "0.01")
+    user.run("moe-ref", "merge", "adapter", "--out", "merged")
+    ask = ("--prompt", "Q", "--max-tokens", "8")
+    assert user.run("moe-ref", "chat", "adapter", *ask) == user.run(
+        "moe-ref", "chat", "merged", *ask
+    )
+
+
 LAYER = "import torch, moe_ref; moe_ref.MoELayer(moe_ref.MoEConfig(8, 4, 4, 2), 'triton')"
 MISSING = [
     (["python", "-c", "import moe_ref.jax"], '"moe_ref[jax]"'),
@@ -170,6 +193,8 @@ MISSING = [
         '"moe_ref[hf]"',
     ),
     (["moe-ref", "inspect", ".", "--text", "text.txt"], '"moe_ref[hf]"'),
+    (["moe-ref", "finetune", ".", "text.txt"], '"moe_ref[finetune]"'),
+    (["moe-ref", "chat", "."], '"moe_ref[hf]"'),
     (["moe-ref", "plan", "owner/model"], '"moe_ref[hf]"'),
 ]
 

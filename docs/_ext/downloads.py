@@ -33,7 +33,7 @@ _CODE_ROLES = ("attr", "class", "data", "exc", "func", "meth", "mod", "obj")
 _WRAPPERS = ("card", "container", "div", "grid", "grid-item", "grid-item-card", "tab-set", "table")
 _ASIDES = ("admonition", "dropdown", "important", "note", "seealso", "tip", "warning")
 _EXTRAS = {
-    "finetune": r"(import|from) peft",
+    "finetune": r"(import|from) (peft|trl)",
     "hf": r"(import|from) transformers",
     "jax": r"(import|from) (moe_ref\.)?jax",
     "plots": r"(import|from) (matplotlib|moe_ref\.plots)",

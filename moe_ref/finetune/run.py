@@ -133,13 +133,13 @@ class _Run:
         return f"{kind} loss {before:.4f} -> {checkpoints.loss:.4f}"
 
     def _load_with_adapters(self) -> Any:
-        settings, files = self.settings, self.loader.files
-        self.say(f"Loading {files.name} onto {self.ranks.device}")
+        settings = self.settings
+        self.say(f"Loading the model onto {self.ranks.device}")
         model = load_base(self.loader, settings.quantize, self.ranks.device)
         self._must_stay("model", fingerprint(model))
         self.settings = replace(settings, rank=(rank := settings.rank or default_rank(model)))
         config = lora_config(model, settings.adapt, rank)
-        config.revision = files.folder.name if files.hub_name else None  # the snapshot's commit
+        config.revision = self.loader.files.commit
         transformers.set_seed(settings.seed)
         model = peft.get_peft_model(model, config)
         trained, _ = model.get_nb_trainable_parameters()

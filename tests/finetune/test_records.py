@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 pytest.importorskip("pyarrow")
-import pyarrow.parquet  # noqa: E402
+import pyarrow.parquet
 
-from moe_ref.finetune import records  # noqa: E402
+from moe_ref.finetune import records
 
 RECORDS = [{"text": "Où est\nle [café], {là}?"}, {"text": "a" * 40_000}, {"text": "\u2028]"}]
 

@@ -96,6 +96,7 @@ class CheckpointFiles:
         self.path, self.prefix, self.hub_name = path, prefix, hub_name
         self.folder = path.parent if path.is_file() else path
         self.name = hub_name or str(path)
+        self.commit = self.folder.name if hub_name else None  # A snapshot is named after it.
 
     @classmethod
     def of_model(
@@ -222,6 +223,5 @@ class CheckpointFiles:
     def fetch(self, names: list[str]) -> list[Path]:
         """The paths of these files, which need not exist. A hub model's are downloaded."""
         if self.hub_name and names:
-            # A snapshot is named after its commit, so the weights match the config that we read.
-            download(self.hub_name, names, revision=self.folder.name)
+            download(self.hub_name, names, revision=self.commit)  # that of the config that we read
         return [self.folder / name for name in names]

@@ -11,12 +11,13 @@ from moe_ref.hf.checkpoint.whole_model import ModelLoader
 
 def load_tokenizer(loader: ModelLoader) -> Any:
     """The adapter's tokenizer if it comes with one, and otherwise the base model's."""
-    model, config = loader.name, loader.config
+    files = loader.files
     if loader.adapter and loader.adapter.files.fetch(["tokenizer_config.json"])[0].exists():
-        model = loader.adapter.name
+        files = loader.adapter.files
+    model, options = files.name, {"config": loader.config, "revision": files.commit}
     auto = import_extra("transformers").AutoTokenizer
     try:
-        tokenizer = auto.from_pretrained(model, config=config, trust_remote_code=False)
+        tokenizer = auto.from_pretrained(model, trust_remote_code=False, **options)
     except Exception as error:
         _check_tokenizer_files(Path(model), error)
         raise ValueError(f"the tokenizer of {model} cannot be read: {error}") from error
