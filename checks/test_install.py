@@ -81,7 +81,7 @@ def wheel():
 def with_only(wheel, folder, extras=()):
     """The wheel and what it declares for these extras, but no Triton, as on a Mac."""
     environment = Environment(folder)
-    environment.install("--no-deps", wheel)
+    environment.install("--no-deps", "--ignore-installed", wheel)
     installed = Distribution.at(next(environment.packages.glob("moe_ref-*.dist-info")))
     others = [each for each in installed.requires if not each.startswith("moe_ref")]
     environment.link(others, extras)

@@ -36,8 +36,8 @@ $ pip install "./{wheel}[plots]"
 ```
 
 `[plots]` is an optional extra that installs matplotlib. The other extras are `jax` for the JAX
-version of the layer, `hf` for transformers models, and `finetune` for fine-tuning. To install several
-extras, separate them with commas, as in `[plots,hf]`.
+version of the layer, `hf` for transformers models, and `finetune` for fine-tuning. To install
+several extras, separate them with commas, as in `[plots,hf]`.
 <a href="{folder}/{source}.tar.gz" download>The source archive</a> also has the examples, the tests
 and this guide.
 """

@@ -67,6 +67,8 @@ def test_small_files_and_unloaded_tensors_are_copied_and_stale_weights_are_not()
     for name in ("preprocessor_config.json", "LICENSE", "merges.txt"):
         (BASE / name).write_text("{}")
     expected = small_files(BASE)
+    for name in ("chats.json", "notes.txt", "train.py"):  # A shipped model must not leak these.
+        (BASE / name).write_text("private")
     (BASE / "original").mkdir()
     for name in ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors"):
         (BASE / name).write_text("stale")

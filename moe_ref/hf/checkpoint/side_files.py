@@ -20,18 +20,11 @@ _TOKENIZER_SETTINGS = (
     f"{_TEMPLATES}/*.jinja",
 )
 _TOKENIZER = (*_VOCABULARY, *_TOKENIZER_SETTINGS)
-# Only these are copied, so no weights in another format come along with the old values.
-_WANTED = (*_TOKENIZER, "*.json", "*.jinja", "*.txt", "*.py", "LICEN[CS]E*", "NOTICE*", "USE_POL*")
-# These describe the old weights or their training. The merge writes config.json itself.
-_STALE = (
-    "config.json",
-    "*.index.json",
-    "adapter_*",
-    "hf_quant_config.json",
-    "params.json",
-    "trainer_state.json",
-    ".*",
-)
+_CODE = ("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*process*.py")
+# Only these are copied. Other files could be weights with the old values, or a user's private data.
+_WANTED = (*_TOKENIZER, *_CODE, "*_config.json", "LICEN[CS]E*", "NOTICE*", "USE_POL*")
+# These describe the old weights or their training.
+_STALE = ("adapter_config.json", "hf_quant_config.json", "quantize_config.json", ".*")
 
 
 def side_files(loader: ModelLoader, adapter: CheckpointFiles) -> dict[str, Path]:
