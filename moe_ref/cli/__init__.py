@@ -1,6 +1,7 @@
 """The ``moe-ref`` command."""
 
 import importlib
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ __all__ = ["main"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status. A failure is one line on standard error."""
     args = make_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A user's text may not fit the output's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # Imported late, so that `plan` and `--help` do not wait for PyTorch.
         command = importlib.import_module(f"moe_ref.cli.{args.module}")

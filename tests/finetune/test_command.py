@@ -1,5 +1,6 @@
 """``moe-ref finetune``, from a model's folder and a file to an adapter that stock PEFT loads."""
 
+import contextlib
 import datetime
 import json
 import os
@@ -156,6 +157,12 @@ def test_each_part_can_be_adapted(family):
         model(ids := torch.tensor([[1, 2, 3]]), labels=ids).loss.backward()
         learning = [n for n, p in model.named_parameters() if p.grad is not None and p.grad.any()]
         assert learning and all(any(word in name for word in words.split()) for name in learning)
+
+
+def test_a_sample_is_shown_even_where_the_output_is_ascii(finetune):
+    with open("log", "w", encoding="ascii") as log, contextlib.redirect_stdout(log):
+        finetune("model chats.jsonl --steps 1")
+    assert r"[[O\xf9? 1.<|end|>]]" in Path("log").read_text()
 
 
 def test_it_says_what_was_cut_off_and_when_the_steps_are_few(finetune):
