@@ -33,6 +33,7 @@ from moe_ref.weights.parameter import frozen
 
 ROOT = Path(__file__).resolve().parents[1]
 CARD_GIB, STEPS, TOKENS = 24, 10, 600_000
+CONTEXT_GIB = 0.6  # On a real GPU, CUDA's context takes about this much of the memory.
 # For each model: its format, the length of a row, and the further options of each case.
 MODELS = {
     "qwen3-30b-a3b": ("nvfp4", 2048, {"": "", ", one row": "--batch 1"}),
@@ -132,7 +133,7 @@ def cases_of(name, release, small):
         for suffix, options in variants.items():
             command = [ROOT / "moe_ref/cli/__main__.py", "finetune", folder, "chats.jsonl"]
             command += f"--length {length} {options}".split()
-            case = measure(ROOT, CARD_GIB, steps, command, folder)
+            case = measure(ROOT, CARD_GIB - CONTEXT_GIB, steps, command, folder)
             case |= {"format": format, "plan": predict(folder, case), "release": before}
             print(name + suffix, case, flush=True)
             yield name + suffix, case

@@ -21,6 +21,13 @@ def constant_when_compiling(function: _Function) -> _Function:
     return function
 
 
+def allow_recompilations(count: int) -> None:
+    """Let ``torch.compile`` compile one function at least this many times."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = max(count, torch._dynamo.config.recompile_limit)
+
+
 def as_result(y: Tensor, shape: torch.Size) -> Tensor:
     """``y.view(shape)`` for a temporary, without the result counting as a view.
 

@@ -100,8 +100,8 @@ def tile() -> Drawing:
 def tile_table() -> Drawing:
     d = Drawing(
         304,
-        "Twelve sorted rows, coloured by expert, are covered by five tiles of up to four rows. "
-        "Expert 0 has two tiles. Each tile has a line in a table: expert, first row and count.",
+        "Twelve sorted rows, coloured by expert, are covered by five ranges of up to four rows. "
+        "Expert 0 has two ranges. Each range has a line in a table: expert, first row and count.",
     )
     batch = six_tokens()
     d.text(46, 12, "sorted rows", "bold")
@@ -156,8 +156,8 @@ def gather() -> Drawing:
 def pairing() -> Drawing:
     d = Drawing(
         282,
-        "The weight's columns are three blocks of gate and three of up. One program takes the "
-        "second block of each, multiplies them in registers, and stores the second block of a.",
+        "The weight's columns are three blocks of gate and three of up. One program reads the "
+        "second gate block and the second up block, and stores the second block of activations.",
     )
     d.text(170, 10, "w[expert].T [D, 2F]", "code")
     for half, name in enumerate(["gate", "up"]):

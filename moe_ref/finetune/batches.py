@@ -18,7 +18,7 @@ _HEADROOM_BYTES = 2**29  # Real batches differ in their routing, and fragment th
 
 def collator(tokenizer: Any, multiple: int | None = None) -> Any:
     """TRL's collator. It restarts ``position_ids`` at each sample, and the mask follows them."""
-    pad = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
+    pad = next(n for n in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if n is not None)
     return DataCollatorForLanguageModeling(pad, pad_to_multiple_of=multiple)
 
 

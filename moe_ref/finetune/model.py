@@ -7,6 +7,7 @@ from typing import Any
 import peft
 import torch
 
+from moe_ref._compat import allow_recompilations
 from moe_ref.hf.checkpoint.whole_model import ModelLoader
 from moe_ref.weights.parameter import is_quantized
 
@@ -52,6 +53,9 @@ def use_flex_attention(model: Any) -> bool:
     """
     if wanted := model.config.model_type == "gpt_oss" and model.device.type == "cuda":
         model.set_attn_implementation("flex_attention")
+        # Each kind of layer, batch and mask is compiled, for training and for evaluation. Past the
+        # default limit of 8, flex attention would run uncompiled, and store every score too.
+        allow_recompilations(64)
     return bool(wanted)
 
 

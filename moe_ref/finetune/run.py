@@ -152,13 +152,15 @@ class _Run:
         enough = max(samples.longest, samples.tokens // batches.FEWEST_STEPS)
         length = self.settings.length if self.settings.batch else min(self.settings.length, enough)
         length = self.facts.setdefault("row length", length)
-        if batches.can_pack(model):
+        if packs := batches.can_pack(model):
             rows = samples.packed(length)
         else:
             self.say("This model would let packed samples see each other, so each has its own row.")
             rows = samples.unpacked()
-        # Flex attention is compiled for each shape, so all its batches get the same length.
-        multiple = 128 * math.ceil(length / 128) if use_flex_attention(model) else None
+        # A GPU's attention kernels are prepared anew for each shape, so we keep the shapes few.
+        multiple = 128 if torch.cuda.is_available() else None
+        if use_flex_attention(model) and packs:
+            multiple = 128 * math.ceil(length / 128)
         return rows, batches.collator(self.tokenizer, multiple)
 
     def _fullest_batch(self, trainer: Trainer) -> int:

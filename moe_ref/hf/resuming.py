@@ -24,6 +24,7 @@ from moe_ref._compat import (
     wrap_trainer_checkpoints,
 )
 from moe_ref._io import import_extra, is_hub_name, open_safetensors, read_json
+from moe_ref._models.hooks import patched
 from moe_ref._models.layers import ConvertedBlock
 from moe_ref._models.search import find_layers, is_prepared
 from moe_ref.hf.selection_biases import (
@@ -57,7 +58,12 @@ def _load_checkpoint(trainer: Any, folder: Path, load_as_usual: Callable[[], Non
         with _biases_from_trainer_state(model, folder, always=is_distributed):
             if has_transformers_adapters(model) and not is_distributed:
                 return _load_adapter(model, folder)
-            return load_as_usual()
+            if not hasattr(type(model), "active_peft_config"):
+                return load_as_usual()
+            # PEFT would read the file onto "cuda", which is the first GPU for every rank.
+            on_cpu = functools.partial(model.load_adapter, torch_device="cpu")
+            with patched(model, "load_adapter", on_cpu):
+                return load_as_usual()
     if not is_distributed and _is_plain_model(model) and (files := _weight_files(folder)):
         return _load_weights(model, folder, files)
     return load_as_usual()

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.finetune.toys import byte_tokenizer, toy
+from tests.finetune.toys import MUST_PACK, byte_tokenizer, toy
 from tests.tiny_models import (
     assert_all_near,
     every_family,
@@ -78,7 +78,6 @@ def one_at_a_time(model, samples):
 
 # These do not predict the next token from `input_ids` alone.
 NOT_CAUSAL = ("diffusion_gemma", "qwen3_omni_moe", "qwen3_omni_moe_thinker")
-MUST_PACK = ("qwen3_moe", "gpt_oss", "granitemoe", "mixtral", "deepseek_v3", "glm4_moe", "olmoe")
 
 
 @pytest.mark.parametrize("family", [name for name in every_family() if name not in NOT_CAUSAL])
@@ -98,6 +97,22 @@ def test_a_batch_has_the_loss_and_gradients_of_its_samples_alone(family, tmp_pat
     trainer = Trainer(model, TOKENIZER, data, batches.collator(TOKENIZER), tmp_path, Settings())
     (loss := trainer.summed_loss(list(data))).backward()
     assert_all_near(gradients(model) | {"loss": loss}, expected, 1e-3)
+
+
+def test_padding_uses_the_pad_token_even_if_its_id_is_zero():
+    collate = batches.collator(byte_tokenizer(pad_token=chr(33), eos_token="<|end|>"), 4)
+    assert collate([{"input_ids": [5, 6]}])["input_ids"].tolist() == [[5, 6, 0, 0]]
+
+
+def test_gpt_oss_gets_flex_attention_on_a_gpu_with_room_to_recompile(monkeypatch):
+    model, other = toy("gpt_oss"), toy("qwen3_moe")
+    assert not use_flex_attention(model)
+    for each in (model, other):
+        monkeypatch.setattr(type(each), "device", torch.device("cuda"))
+    with torch._dynamo.config.patch(recompile_limit=8):
+        assert use_flex_attention(model) and not use_flex_attention(other)
+        assert torch._dynamo.config.recompile_limit > 10  # as many as one run has needed
+    assert model.config._attn_implementation == "flex_attention"
 
 
 def test_the_padding_of_packed_rows_is_not_counted_as_load(tmp_path):
@@ -141,6 +156,8 @@ def test_the_batch_is_the_largest_that_fits(
 
 @pytest.mark.gpu
 def test_flex_attention_keeps_gpt_osss_packed_samples_apart(tmp_path):
+    if "gpt_oss" not in MUST_PACK:
+        pytest.skip("this release of transformers cannot pack gpt-oss")
     model = lora(toy("gpt_oss", head_dim=64, sliding_window=16), task_type="CAUSAL_LM")
     samples = samples_of([90, 30, 70, 45])
     (expected := one_at_a_time(model, samples)).backward()

@@ -17,7 +17,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.finetune.toys import byte_tokenizer, chat, save_model, toy, write_jsonl
+from tests.finetune.toys import MUST_PACK, byte_tokenizer, chat, save_model, toy, write_jsonl
 from tests.hf.checkpoint.test_whole_model import rounded
 from tests.tiny_models import assert_all_near, assert_near, transformers
 
@@ -114,7 +114,7 @@ def test_two_steps_equal_a_plain_loop_over_unpacked_chats(finetune, family):
     write_jsonl("few.jsonl", [{"messages": messages} for messages in CHATS[8:12]])
     options = "--length 64 --batch 2 --accumulate 2 --steps 2 --lr 1e-3"
     printed = finetune(f"{family} few.jsonl {options}")
-    assert ("each has its own row" in printed) == (family == "qwen3_next")
+    assert ("each has its own row" in printed) == (family not in MUST_PACK)
     assert "training loss" in printed
 
     model = toy(family)
@@ -247,9 +247,9 @@ def test_a_resume_is_of_the_same_run_and_leaves_a_finished_one_as_it_is(finetune
     assert files_in("adapter") == before
 
     finetune("moved chats.jsonl --resume --epochs 1", short="")
-    last = json.loads(Path("adapter/checkpoint-10/trainer_state.json").read_text())
-    assert last["epoch"] == 1 and Path("adapter/checkpoint-8").exists()  # still every 2 steps
-    assert_all_near(weights_in("adapter"), weights_in("adapter/checkpoint-10"), 0)
+    last = json.loads(Path("adapter/checkpoint-15/trainer_state.json").read_text())
+    assert last["epoch"] == 1 and Path("adapter/checkpoint-14").exists()  # still every 2 steps
+    assert_all_near(weights_in("adapter"), weights_in("adapter/checkpoint-15"), 0)
 
 
 def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_adapter(finetune, monkeypatch):
@@ -282,6 +282,7 @@ def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_adapter(finetun
     calendar = mock.Mock(datetime=datetime.datetime, date=mock.Mock(today=lambda: tomorrow))
     monkeypatch.setattr(run, "datetime", calendar)
     Path("chats.jsonl").write_text(Path("chats.jsonl").read_text(), "utf-16", newline="\r\n")
+    monkeypatch.setattr("peft.peft_model.infer_device", lambda: "cuda:99")  # not this rank's GPU
     for out in ("adapter", "earlier", "later"):
         finetune(f"model chats.jsonl --resume --encoding utf-16 --out {out}", short="")
         assert_all_near(weights_in(out), weights_in("whole"))

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from tests.tiny_models import tiny, transformers
 
@@ -20,6 +21,9 @@ TEMPLATE = (
     "{% for m in messages %}<|role|>{{ m.role[0] }}<|text|>{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|role|>a<|text|>{% endif %}"
 )
+MUST_PACK = ["qwen3_moe", "granitemoe", "mixtral", "deepseek_v3", "glm4_moe", "olmoe"]
+if Version(transformers.__version__) >= Version("5.27"):  # In 5.17, its mask ignores packing.
+    MUST_PACK.append("gpt_oss")
 
 
 def byte_tokenizer(template=TEMPLATE, special=SPECIAL, **named):
