@@ -234,8 +234,8 @@ def _ranks_and_json(add: AddArgument) -> None:
 
 def _count(most: int) -> Callable[[str], int]:
     def count(text: str) -> int:
-        if not 1 <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"must be from 1 to {most}, got {text}")
+        if not (text.replace("_", "").isdecimal() and 1 <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {most}, got {text}")
         return int(text)
 
     return count

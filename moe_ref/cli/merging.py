@@ -40,9 +40,9 @@ def _notes(merge: Merge) -> list[str]:
         )
     if not any("token" in name or "vocab" in name for name in merge.side_files):
         notes.append("Neither the adapter nor its base model has a tokenizer, so none is written.")
-    if merge.layout and not merge.layout.is_read:
+    if merge.layout and (merge.format == "nvfp4" or not merge.layout.is_read):
         notes.append(
-            f"transformers cannot read this family's experts in {merge.format}, so only moe_ref "
-            "will load the result. For other libraries, leave out --quantize."
+            f"transformers cannot read this family's experts in {merge.format}, so load the "
+            "result with moe_ref. For a checkpoint that any library reads, leave out --quantize."
         )
     return notes

@@ -82,7 +82,8 @@ class ChatTemplate:
             elif length is None:
                 raise ValueError(
                     "the model's chat template must end each reply with a special token, or the "
-                    f"model cannot learn to stop, got {text[start:stop][-60:]!r}"
+                    f"model cannot learn to stop, got {text[start:stop][-60:]!r}; if that ends "
+                    "with such a token, add its id to eos_token_id in generation_config.json"
                 )
             trained[first : first + length] = [True] * length
         return ids, trained

@@ -2,16 +2,28 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import transformers
 from tqdm import tqdm
 
 from moe_ref.finetune.rows import IGNORED, Row, StoredSamples
+from moe_ref.finetune.samples import Sample
 
 _SHOWN_CHARACTERS = 400  # of each trained or untrained stretch of the sample
 _SHOWN_STRETCHES = 8
+_SECONDS_BETWEEN_COUNTS = 10
+
+
+def reporting(samples: Iterable[Sample], say: Callable[[str], None]) -> Iterator[Sample]:
+    """Pass the samples on, and print a count at intervals, because a large file takes minutes."""
+    last = time.monotonic()
+    for count, sample in enumerate(samples, 1):
+        if time.monotonic() - last >= _SECONDS_BETWEEN_COUNTS:
+            say(f"{count:,} samples so far")
+            last = time.monotonic()
+        yield sample
 
 
 def describe_data(samples: StoredSamples, tokenizer: Any) -> str:

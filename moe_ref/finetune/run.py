@@ -14,7 +14,6 @@ import accelerate
 import peft
 import torch
 import transformers
-from tqdm import tqdm
 
 from moe_ref._io import is_hub_name
 from moe_ref.finetune import batches, run_folder
@@ -25,13 +24,15 @@ from moe_ref.finetune.model import (
     lora_config,
     use_flex_attention,
 )
-from moe_ref.finetune.progress import Progress, describe_data
+from moe_ref.finetune.progress import Progress, describe_data, reporting
 from moe_ref.finetune.rows import StoredSamples
 from moe_ref.finetune.samples import SampleReader
 from moe_ref.finetune.settings import Settings
 from moe_ref.finetune.trainer import SoundCheckpoints, Trainer
+from moe_ref.hf.checkpoint.adapter import remember_base
 from moe_ref.hf.checkpoint.tokenizer import load_tokenizer, stop_ids
 from moe_ref.hf.checkpoint.whole_model import ModelLoader
+from moe_ref.hf.selection_biases import recorded_biases
 
 
 def fine_tune(
@@ -48,12 +49,15 @@ def fine_tune(
     if given.get("length") == 1:
         raise ValueError("--length must be at least 2, because a token is predicted from another")
     # The adapter records this name, and must find the model from any working directory.
-    loader = ModelLoader(model if is_hub_name(model) else Path(model).expanduser().absolute())
+    path = model if is_hub_name(model) else Path(model).expanduser().absolute()
+    loader = ModelLoader(path, causal_lm=True)  # as PEFT's AutoPeftModelForCausalLM will load it
     if loader.adapter:
         raise ValueError(
             f"MODEL must be a whole model, got the adapter {model}; to build on it, run "
             "moe-ref merge and fine-tune the result"
         )
+    if not resume:  # Check before locking too, so that no lock file is left in a wrong folder.
+        run_folder.find_start(out, resume)
     ranks = accelerate.PartialState(cpu=not torch.cuda.is_available())
     with ExitStack() as stack:
         if ranks.is_main_process:
@@ -100,8 +104,7 @@ class _Run:
         length, date = self.settings.length, datetime.datetime.fromisoformat(self.facts["date"])
         stops = stop_ids(self.loader.files)
         found = SampleReader(self.tokenizer, length, stops, date).read(data, self.settings.encoding)
-        with tqdm(found, "Tokenising", unit=" samples", leave=False, disable=None) as shown:
-            samples = StoredSamples(shown, length, scratch)
+        samples = StoredSamples(reporting(found, self.say), length, scratch)
         if samples.cut and not samples.count:
             raise ValueError(
                 f"no sample of {data} has a token to train on within --length {length}; raise it"
@@ -128,7 +131,8 @@ class _Run:
         record = {"settings": asdict(self.settings), "facts": self.facts}
         trainer.add_callback(checkpoints := SoundCheckpoints(record, measure_loss))
         trainer.add_callback(Progress(self.say, tokens_per_step))
-        trainer.train(resume_from_checkpoint=self.start.checkpoint and str(self.start.checkpoint))
+        with checkpoints.explaining_failed_saves(out):
+            trainer.train(self.start.checkpoint and str(self.start.checkpoint))
         kind = "held-out" if samples.held_out else "training"
         return f"{kind} loss {before:.4f} -> {checkpoints.loss:.4f}"
 
@@ -137,6 +141,9 @@ class _Run:
         self.say(f"Loading the model onto {self.ranks.device}")
         model = load_base(self.loader, settings.quantize, self.ranks.device)
         self._must_stay("model", fingerprint(model))
+        remember_base(model, self.loader.files)
+        if settings.bias_rate and not recorded_biases(model):
+            self.say("This model has no selection biases, so --bias-rate has no effect.")
         self.settings = replace(settings, rank=(rank := settings.rank or default_rank(model)))
         config = lora_config(model, settings.adapt, rank)
         config.revision = self.loader.files.commit

@@ -55,9 +55,14 @@ class SampleReader:
                 return [self._chat(_messages(turns), values)]
             case {"prompt": str(prompt), "completion": str(completion)}:
                 return [self._completion(prompt, completion)]
-            case {"prompt": prompt, "completion": completion} as values:
+            case {"prompt": list(prompt), "completion": list(completion)} as values:
                 context = [message | {"weight": 0} for message in _messages(prompt)]
                 return [self._chat(context + _messages(completion), values)]
+            case {"prompt": prompt, "completion": completion}:
+                raise ValueError(
+                    "prompt and completion must be two strings or two lists of messages, got "
+                    f"{_describe(prompt)} and {_describe(completion)}"
+                )
             case {"text": str(text)}:
                 pieces = (text[at : at + _SEGMENT] for at in range(0, len(text), _SEGMENT))
                 return self._split_text(pieces, end=self._eos) if text else []
@@ -137,6 +142,8 @@ def _message(turn: Any, number: int) -> Message:
     if str(role).lower() not in _ROLES:
         raise ValueError(f"message {number}'s role must be one of {list(_ROLES)}, got {role!r}")
     message["role"] = _ROLES[str(role).lower()]
+    if (weight := message.get("weight", 1)) not in (0, 1):
+        raise ValueError(f"message {number}'s weight must be 0 or 1, got {_describe(weight)}")
     if calls := _parsed(message.pop("tool_calls", []), "tool_calls", list):
         message["tool_calls"] = [_tool_call(call) for call in calls]
     match message.pop("content", message.pop("value", "" if calls else None)):

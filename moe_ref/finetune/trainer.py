@@ -1,7 +1,8 @@
 """TRL's ``SFTTrainer``, set up for one run. TRL computes the loss without storing the logits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -91,6 +92,7 @@ class SoundCheckpoints(transformers.TrainerCallback):
     def __init__(self, record: dict[str, Any], measure_loss: Callable[[], float]) -> None:
         self.record, self.measure_loss = record, measure_loss
         self.loss = math.nan  # that of the latest checkpoint
+        self._saving: int | None = None  # the step whose checkpoint is being written
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         state.save_steps = args.save_steps  # or a resumed run would ignore a new --save-every
@@ -98,17 +100,33 @@ class SoundCheckpoints(transformers.TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
         state.stateful_callbacks[RECORD_KEY] = self.record
         if control.should_save:
-            self.loss = _finite(self.measure_loss(), state.global_step)
+            self.loss = self._finite(self.measure_loss(), state.global_step)
             state.log_history.append({"step": state.global_step, "eval_loss": self.loss})
+            self._saving = state.global_step
+
+    def on_save(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
+        self._saving = None
+
+    @contextmanager
+    def explaining_failed_saves(self, out: Path) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each library reports a full disk with an error of its own.
+            if self._saving is None:
+                raise
+            raise OSError(
+                f"saving step {self._saving} in {out} failed ({error}); if the disk is full, make "
+                "room, and then use --resume to continue from the previous checkpoint"
+            ) from error
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        _finite(given["logs"].get("loss", 0), state.global_step)
+        self._finite(given["logs"].get("loss", 0), state.global_step)
 
-
-def _finite(loss: float, step: int) -> float:
-    if not math.isfinite(loss):
-        raise ValueError(
-            f"the loss is not finite at step {step}, so that step was not saved; start again "
-            "with a lower --lr"
-        )
-    return loss
+    def _finite(self, loss: float, step: int) -> float:
+        if not math.isfinite(loss):
+            self._saving = None
+            raise ValueError(
+                f"the loss is not finite at step {step}, so that step was not saved; start again "
+                "with a lower --lr"
+            )
+        return loss

@@ -27,7 +27,7 @@ from moe_ref._compat import (
 from moe_ref._models.hooks import first_present, named_arguments
 from moe_ref._models.layers import ConvertedBlock
 from moe_ref._models.search import is_prepared
-from moe_ref.hf.checkpoint.adapter import record_base_format
+from moe_ref.hf.checkpoint.adapter import record_base
 from moe_ref.hf.checkpoint.folder import staged
 from moe_ref.hf.selection_biases import (
     adapters_in_force,
@@ -275,7 +275,7 @@ def _save_pretrained(
         with suppress(FileNotFoundError):  # PEFT updates the model card that it finds
             shutil.copyfile(folder / "README.md", staging / "README.md")
         result = method(model, str(staging), *args, **kwargs)
-        record_base_format(model, staging)
+        record_base(model, staging)
         pickles = [path.relative_to(staging) for path in staging.rglob("adapter_model.bin")]
     for path in pickles:  # the loaders would prefer an older file in the other format
         (folder / path).with_suffix(".safetensors").unlink(missing_ok=True)

@@ -252,7 +252,7 @@ def test_the_notes_and_the_last_line(capsys):
     merge("--quantize", "int4")
     out, err = capsys.readouterr()
     assert out == "Wrote the merged model to out (0.00 GiB), with its experts in int4\n"
-    assert all(note in err for note in ("rounded to int4", "has a tokenizer", "only moe_ref"))
+    assert all(note in err for note in ("rounded to int4", "has a tokenizer", "with moe_ref"))
 
 
 @pytest.mark.parametrize("format", [None, "int4"])

@@ -152,7 +152,7 @@ def test_sizes_and_options_are_limited(plan, tmp_path, capsys):
     assert "must be at most 16 MiB" in plan(b" " * (2**24 + 1))
     with pytest.raises(SystemExit):
         main(["plan", "x", "--tokens", "0"])
-    assert "must be from 1 to" in capsys.readouterr().err
+    assert "must be a whole number from 1 to" in capsys.readouterr().err
     read, write = os.pipe()
     os.write(write, b"{" + b" " * 99 + b"}")
     os.close(write)

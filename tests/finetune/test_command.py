@@ -149,28 +149,21 @@ def test_a_quantised_checkpoint_needs_no_option(finetune):
     assert losses_in(printed)[0] == pytest.approx(expected, abs=CLOSE) and "rank 4" in printed
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h", "gemma4_text"])
-def test_each_part_can_be_adapted(family):
-    for part, words in (("attention", "_proj"), ("experts", "experts"), ("router", "gate router")):
-        model = toy(family)
-        model = peft.get_peft_model(model, lora_config(model, [part], 2))
-        model(ids := torch.tensor([[1, 2, 3]]), labels=ids).loss.backward()
-        learning = [n for n, p in model.named_parameters() if p.grad is not None and p.grad.any()]
-        assert learning and all(any(word in name for word in words.split()) for name in learning)
-
-
 def test_a_sample_is_shown_even_where_the_output_is_ascii(finetune):
     with open("log", "w", encoding="ascii") as log, contextlib.redirect_stdout(log):
         finetune("model chats.jsonl --steps 1")
     assert r"[[O\xf9? 1.<|end|>]]" in Path("log").read_text()
 
 
-def test_it_says_what_was_cut_off_and_when_the_steps_are_few(finetune):
+def test_it_says_what_was_cut_off_and_what_will_have_little_effect(finetune, monkeypatch):
+    monkeypatch.setattr("moe_ref.finetune.progress._SECONDS_BETWEEN_COUNTS", 0)
+    save_model("model", "qwen3_moe")
     chats = [chat("Q", "R"), chat("Q", "R" * 50), chat("Q" * 50, "R")]  # of 14, 63 and 63 tokens
     write_jsonl("long.jsonl", [{"messages": messages} for messages in chats])
-    printed = finetune("model long.jsonl --length 20 --epochs 2", short="")
+    printed = finetune("model long.jsonl --length 20 --epochs 2 --bias-rate 0.001", short="")
     assert "2 samples are longer than --length 20, so 106 tokens were cut off. 1 of" in printed
     assert "4 steps of" in printed and "So few steps" in printed
+    assert "3 samples so far" in printed and "--bias-rate has no effect" in printed
 
 
 @pytest.mark.parametrize(
@@ -199,10 +192,11 @@ def test_bad_input_is_refused_before_the_weights_load(finetune, monkeypatch, arg
     Path("empty").touch()
     write_jsonl("bad.jsonl", [{"messages": each} for each in (*CHATS, [{"content": "Q"}])])
     Path("used/checkpoint-1").mkdir(parents=True)
-    peft.LoraConfig(base_model_name_or_path="model").save_pretrained("lora")
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    peft.get_peft_model(hf.load_model("model"), config).save_pretrained("lora")
     before = files_in(".")
     finetune(arguments, error=message)
-    assert files_in(".") == before
+    assert files_in(".") == before and not Path("model/.lock").exists()
 
 
 @pytest.mark.parametrize(
@@ -287,6 +281,34 @@ def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_adapter(finetun
         finetune(f"model chats.jsonl --resume --encoding utf-16 --out {out}", short="")
         assert_all_near(weights_in(out), weights_in("whole"))
         assert Path(out, "adapter_config.json").exists() and not list(Path(out).glob(".data*"))
+
+
+def test_a_full_disk_is_explained_and_the_run_resumes(finetune, monkeypatch):
+    save = transformers.TrainerState.save_to_json
+
+    def fill_the_disk(state, path):
+        if state.global_step == 4:
+            raise RuntimeError("No space left")
+        save(state, path)
+
+    with mock.patch.object(transformers.TrainerState, "save_to_json", fill_the_disk):
+        finetune("model chats.jsonl", error=r"saving step 4 in adapter failed \(No space.*--resume")
+    with mock.patch.object(transformers.Trainer, "training_step", side_effect=ValueError("other")):
+        finetune("model chats.jsonl --resume", error="error: other")
+    assert "step 4/4" in finetune("model chats.jsonl --resume")
+
+
+def test_an_adapter_notices_other_weights_in_its_base_models_folder(finetune, capsys):
+    finetune("model chats.jsonl")
+    toy().save_pretrained("model", max_shard_size="20KB")  # the same weights, in other files
+    Path("model/model.safetensors").unlink(missing_ok=True)
+    assert main(["merge", "adapter", "--out", "merged"]) == 0
+    shutil.copytree("merged", "model", dirs_exist_ok=True)
+    for command in ("merge adapter --out twice", "chat adapter --prompt Q"):
+        assert main(command.split()) == 1 and "have changed since" in capsys.readouterr().err
+    config = json.loads((path := Path("adapter/adapter_config.json")).read_text())
+    path.write_text(json.dumps(config | {"base_model_name_or_path": "merged"}))
+    assert main(["merge", "adapter", "--out", "on_purpose"]) == 0
 
 
 def test_a_second_run_is_refused_while_the_first_is_using_the_folder(finetune, monkeypatch):

@@ -70,6 +70,8 @@ def test_the_nulls_that_parquet_adds_are_ignored(tmp_path):
     [
         ({"instruction": "Q", "output": "R"}, r"keys \['instruction', 'output'\]"),
         ({"prompt": "Q", "chosen": "R", "rejected": "S"}, "a record must be an object with"),
+        ({"prompt": "2+2=", "completion": 4}, "two strings .* got '2.2=' and 4"),
+        ({"messages": [{"role": "assistant", "weight": 0.5}]}, "weight must be 0 or 1, got 0.5"),
         ({"text": 5}, 'a string "text"'),
         ("words", "got 'words'"),
         ({"messages": "Q"}, "a chat must be a list, got 'Q'"),

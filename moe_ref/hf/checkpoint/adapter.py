@@ -15,18 +15,27 @@ _WEIGHTS = "adapter_model.safetensors"
 # The format to which `load_model` quantised the experts. This is the name of an attribute of the
 # model, and of an entry in the header of each adapter file that the model saves.
 BASE_FORMAT = "moe_ref_base_format"
+# The same for the base model's folder, and a fingerprint of the weights that were in it.
+_BASE_FILES = "moe_ref_base_files"
 
 
-def record_base_format(model: Any, folder: Path) -> None:
-    """Note the base model's format in the adapters that it has just written to ``folder``.
+def remember_base(model: Any, files: CheckpointFiles) -> None:
+    """Make the model's adapters notice if other weights are put into its folder."""
+    if not files.hub_name:  # On the hub, the adapter names a commit.
+        setattr(model, _BASE_FILES, f"{files.fingerprint()} {files.name}")
+
+
+def record_base(model: Any, folder: Path) -> None:
+    """Note the base model's format and files in the adapters that it has just written.
 
     An adapter that was trained on rounded weights gives the same logits only on those weights. The
-    note goes into the weights' own file, because PEFT warns of unknown keys in its config.
+    notes go into the weights' own file, because PEFT warns of unknown keys in its config.
     """
-    if format := getattr(model, BASE_FORMAT, None):
+    notes = {key: getattr(model, key, None) for key in (BASE_FORMAT, _BASE_FILES)}
+    if known := {key: note for key, note in notes.items() if note}:
         for path in folder.rglob(_WEIGHTS):
             tensors, metadata = load_tensors(path)
-            save_file(tensors, path, metadata | {BASE_FORMAT: format})
+            save_file(tensors, path, metadata | known)
 
 
 class Adapter:
@@ -59,12 +68,23 @@ class Adapter:
                 f"the adapter {self.name} is for the model {name}, which has no config.json; if "
                 "the model has moved, correct base_model_name_or_path in adapter_config.json"
             )
+        # A user who has named another folder since then has chosen that base on purpose.
+        fingerprint, _, folder = self._notes().get(_BASE_FILES, "").partition(" ")
+        if folder == base.name and fingerprint != base.fingerprint():
+            raise ValueError(
+                f"the weights in {name} have changed since the adapter {self.name} was trained on "
+                "them; restore them, or give the folder of the model to use in "
+                "base_model_name_or_path in adapter_config.json"
+            )
         return base
+
+    def _notes(self) -> dict[str, str]:
+        with open_safetensors(self.weights_file()) as file:
+            return file.metadata() or {}
 
     def base_format(self) -> str | None:
         """The format to which the base model was quantised when the adapter was trained."""
-        with open_safetensors(self.weights_file()) as file:
-            format = (file.metadata() or {}).get(BASE_FORMAT)
+        format = self._notes().get(BASE_FORMAT)
         if format is not None:
             check_choice(f"{BASE_FORMAT} in {self.name}", format, FORMATS)
         return format

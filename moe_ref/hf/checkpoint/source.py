@@ -1,5 +1,6 @@
 """Opening a checkpoint's safetensors files, and accounting for every tensor in them."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -179,6 +180,15 @@ class CheckpointFiles:
                     raise ValueError(f"{key} has one value in {path_of[key]} and another in {path}")
                 files[key], path_of[key] = file, path
         return files, path_of
+
+    def fingerprint(self) -> str:
+        """A hash of the first values of each tensor. It does not depend on the shards."""
+        files, digest = self.open_shards(), hashlib.sha256()
+        for key in sorted(files):
+            # The first expert stands for its layer, which saves many thousands of disk reads.
+            if not re.search(r"experts\.[1-9]", key):
+                digest.update(files[key].get_tensor(key).flatten()[:64].view(torch.uint8).numpy())
+        return digest.hexdigest()
 
     @cached_property
     def _shards(self) -> list[Path]:

@@ -93,10 +93,14 @@ def load_model(
 
 
 class ModelLoader:
-    """Checks a model's config at once, so that a bad one fails before any weight is fetched."""
+    """Checks a model's config at once, so that a bad one fails before any weight is fetched.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        files = CheckpointFiles.of_model(path)
+    With ``causal_lm``, the model gets the class that ``AutoModelForCausalLM`` would give it, if
+    there is one. For a vision-language model, that is often the text part alone.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], causal_lm: bool = False) -> None:
+        files, self._causal_lm = CheckpointFiles.of_model(path), causal_lm
         self.adapter = Adapter(files) if (files.folder / "adapter_config.json").exists() else None
         self.files = self.adapter.base_files() if self.adapter else files
         self.name = self.files.name
@@ -210,6 +214,9 @@ class ModelLoader:
         A fine-tune of a vision-language model's text part often keeps the whole model's config,
         and an adapter of that part has the text model's names for its layers.
         """
+        causal_lms = import_extra("transformers").MODEL_FOR_CAUSAL_LM_MAPPING
+        if self._causal_lm and type(model) is not causal_lms.get(type(self.config), type(model)):
+            return False
         is_vision = _OPTIONAL_PARTS["the vision tower"].search
         if any(map(is_vision, model.state_dict())):
             renamed = map(key_renamer(model), sorted(source.unread, key=lambda k: not is_vision(k)))
