@@ -1,6 +1,5 @@
 """Loading the base model for training, and choosing where its adapters go."""
 
-import hashlib
 from collections.abc import Collection
 from typing import Any
 
@@ -57,15 +56,3 @@ def use_flex_attention(model: Any) -> bool:
         # default limit of 8, flex attention would run uncompiled, and store every score too.
         allow_recompilations(64)
     return bool(wanted)
-
-
-def fingerprint(model: Any) -> str:
-    """A hash of a few values of each weight. It identifies a model whose folder has moved."""
-    digest = hashlib.sha256()
-    for _, weight in sorted(model.named_parameters()):
-        if is_quantized(weight):
-            values = weight.codes.flatten()[-256:]
-        else:
-            values = weight.detach().flatten()[-256:].bfloat16()  # the dtype on a GPU
-        digest.update(values.cpu().contiguous().view(torch.uint8).numpy())
-    return digest.hexdigest()

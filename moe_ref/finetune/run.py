@@ -17,13 +17,7 @@ import transformers
 
 from moe_ref._io import is_hub_name
 from moe_ref.finetune import batches, run_folder
-from moe_ref.finetune.model import (
-    default_rank,
-    fingerprint,
-    load_base,
-    lora_config,
-    use_flex_attention,
-)
+from moe_ref.finetune.model import default_rank, load_base, lora_config, use_flex_attention
 from moe_ref.finetune.progress import Progress, describe_data, reporting
 from moe_ref.finetune.rows import StoredSamples
 from moe_ref.finetune.samples import SampleReader
@@ -59,7 +53,7 @@ def fine_tune(
     if not resume:  # Check before locking too, so that no lock file is left in a wrong folder.
         run_folder.find_start(out, resume)
     ranks = accelerate.PartialState(cpu=not torch.cuda.is_available())
-    with ExitStack() as stack:
+    with run_folder.explaining_a_full_disk(out), ExitStack() as stack:
         if ranks.is_main_process:
             stack.enter_context(run_folder.lock(out))
         ranks.wait_for_everyone()
@@ -123,7 +117,10 @@ class _Run:
         batch = self.settings.batch or self._fullest_batch(make_trainer(self.settings))
         tokens_per_step = self._count_steps(samples.tokens, len(rows), batch)
         if self.settings.steps == self.start.step:
-            return f"the run has already taken its {self.start.step} steps"
+            return (
+                f"the run has already taken its {self.start.step} steps, and only a higher "
+                "--epochs or --steps would continue it"
+            )
 
         trainer = make_trainer(self.settings)
         measure_loss = functools.partial(trainer.mean_loss, samples.held_out or samples.first)
@@ -140,7 +137,7 @@ class _Run:
         settings = self.settings
         self.say(f"Loading the model onto {self.ranks.device}")
         model = load_base(self.loader, settings.quantize, self.ranks.device)
-        self._must_stay("model", fingerprint(model))
+        self._must_stay("model", self.loader.files.fingerprint)
         remember_base(model, self.loader.files)
         if settings.bias_rate and not recorded_biases(model):
             self.say("This model has no selection biases, so --bias-rate has no effect.")

@@ -1,11 +1,13 @@
 """The folder of a run: one run at a time, whole checkpoints only, and the adapter at the end."""
 
+import errno
 import filecmp
 import json
 import re
 import shutil
 import zipfile
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,26 +53,53 @@ def lock(out: Path) -> AbstractContextManager[Any]:
         raise ValueError(f"another run is using {out}; give another --out") from None
 
 
+@contextmanager
+def explaining_a_full_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(
+            f"there is no room for the run's tokens and adapter in {out} ({error}); make room and "
+            "repeat the command, with --resume if the run has saved a checkpoint"
+        ) from error
+
+
 def find_start(out: Path, resume: bool) -> Start:
-    if not resume:
-        if any(out.glob("checkpoint-*")) or (out / "adapter_config.json").exists():
-            raise ValueError(f"{out} holds an earlier run; pass --resume, or another --out")
-        if others := [path for pattern in _WOULD_BE_MIXED_UP for path in out.glob(pattern)]:
+    start = _last_whole_checkpoint(out)
+    if resume:
+        if start is None:
             raise ValueError(
-                f"--out must be a folder for the adapter alone, got one that holds {others[0]}"
+                f"--resume needs a whole checkpoint in {out}, found none; start again without "
+                "--resume, in an empty folder"
             )
-        return Start()
-    folders = [each for each in out.iterdir() if re.fullmatch(r"checkpoint-\d+", each.name)]
+        return start
+    if start:
+        raise ValueError(f"{out} holds an earlier run; pass --resume, or another --out")
+    if (out / "adapter_config.json").exists():
+        raise ValueError(f"{out} holds an adapter already; give another --out")
+    if remains := sorted(out.glob("checkpoint-*")):
+        raise ValueError(
+            f"{remains[0]} is an incomplete checkpoint, so its run cannot be resumed; delete it, "
+            "or give another --out"
+        )
+    if others := [path for pattern in _WOULD_BE_MIXED_UP for path in out.glob(pattern)]:
+        raise ValueError(
+            f"--out must be a folder for the adapter alone, got one that holds {others[0]}"
+        )
+    return Start()
+
+
+def _last_whole_checkpoint(out: Path) -> Start | None:
+    folders = [each for each in out.glob("*") if re.fullmatch(r"checkpoint-\d+", each.name)]
     for folder in sorted(folders, key=lambda each: int(each.name.split("-")[1]), reverse=True):
         if state := _state_if_whole(folder):
-            record = state["stateful_callbacks"].get(RECORD_KEY)
+            record = state.get("stateful_callbacks", {}).get(RECORD_KEY)
             settings = record["settings"] if record else _UNRECORDED | {"steps": state["max_steps"]}
             facts = record["facts"] if record else {}
             return Start(folder, state["global_step"], settings, facts, is_recorded=bool(record))
-    raise ValueError(
-        f"--resume needs a whole checkpoint in {out}, found none; start again without --resume, "
-        "in an empty folder"
-    )
+    return None
 
 
 def _state_if_whole(checkpoint: Path) -> dict[str, Any] | None:

@@ -116,7 +116,8 @@ class SoundCheckpoints(transformers.TrainerCallback):
                 raise
             raise OSError(
                 f"saving step {self._saving} in {out} failed ({error}); if the disk is full, make "
-                "room, and then use --resume to continue from the previous checkpoint"
+                "room and repeat the command. Add --resume if an earlier step was saved, and "
+                "otherwise delete that folder's incomplete checkpoint"
             ) from error
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:

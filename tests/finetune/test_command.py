@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import errno
 import json
 import os
 import re
@@ -180,7 +181,8 @@ def test_it_says_what_was_cut_off_and_what_will_have_little_effect(finetune, mon
         ("model chats.jsonl --epochs 2", "either --steps or --epochs"),
         ("model chats.jsonl --resume", "found none"),
         ("model chats.jsonl --out used --resume", "needs a whole checkpoint"),
-        ("model chats.jsonl --out used", "holds an earlier run"),
+        ("model chats.jsonl --out used", "used/checkpoint-1 is an incomplete checkpoint"),
+        ("model chats.jsonl --out lora", "holds an adapter already"),
         ("model chats.jsonl --out model", "for the adapter alone"),
         ("lora chats.jsonl", "got the adapter lora"),
     ],
@@ -236,6 +238,7 @@ def test_a_resume_is_of_the_same_run_and_leaves_a_finished_one_as_it_is(finetune
         ("model chats.jsonl --steps 3", "at least the 4 already taken"),
     ]:
         finetune(f"{arguments} --resume", error=message)
+    finetune("model chats.jsonl", error="holds an earlier run; pass --resume")
     Path("model").rename("moved")
     assert "already taken its 4 steps" in finetune("moved chats.jsonl --resume", short="")
     assert files_in("adapter") == before
@@ -283,7 +286,10 @@ def test_a_run_that_is_killed_while_it_saves_resumes_to_the_same_adapter(finetun
         assert Path(out, "adapter_config.json").exists() and not list(Path(out).glob(".data*"))
 
 
-def test_a_full_disk_is_explained_and_the_run_resumes(finetune, monkeypatch):
+def test_a_full_disk_is_explained_and_the_run_resumes(finetune, capsys):
+    for number, message in ((errno.ENOSPC, "no room .* in adapter"), (errno.EIO, "^(?!.*room)")):
+        with mock.patch("pyarrow.ipc.new_stream", side_effect=OSError(number, "cannot write")):
+            finetune("model chats.jsonl", error=message)
     save = transformers.TrainerState.save_to_json
 
     def fill_the_disk(state, path):
@@ -293,6 +299,8 @@ def test_a_full_disk_is_explained_and_the_run_resumes(finetune, monkeypatch):
 
     with mock.patch.object(transformers.TrainerState, "save_to_json", fill_the_disk):
         finetune("model chats.jsonl", error=r"saving step 4 in adapter failed \(No space.*--resume")
+    for command in ("merge adapter --out merged", "chat adapter --prompt Q"):
+        assert main(command.split()) == 1 and "has not finished" in capsys.readouterr().err
     with mock.patch.object(transformers.Trainer, "training_step", side_effect=ValueError("other")):
         finetune("model chats.jsonl --resume", error="error: other")
     assert "step 4/4" in finetune("model chats.jsonl --resume")
@@ -308,7 +316,21 @@ def test_an_adapter_notices_other_weights_in_its_base_models_folder(finetune, ca
         assert main(command.split()) == 1 and "have changed since" in capsys.readouterr().err
     config = json.loads((path := Path("adapter/adapter_config.json")).read_text())
     path.write_text(json.dumps(config | {"base_model_name_or_path": "merged"}))
-    assert main(["merge", "adapter", "--out", "on_purpose"]) == 0
+    with pytest.warns(UserWarning, match="weights in merged differ"):
+        assert main(["merge", "adapter", "--out", "on_purpose"]) == 0
+
+
+def test_one_changed_value_of_any_weight_is_noticed(finetune):
+    finetune("model chats.jsonl")
+    weights = load_file("model/model.safetensors")
+    weights = {key: value.clone() for key, value in weights.items()}
+    for key, value in weights.items():
+        changed = value.clone()
+        changed.view(-1)[value.numel() // 2] += 1
+        save_file(weights | {key: changed}, "model/model.safetensors")
+        with pytest.raises(ValueError, match="have changed since"):
+            hf.load_model("adapter")
+    finetune("model chats.jsonl --resume", error="needs the same model")
 
 
 def test_a_second_run_is_refused_while_the_first_is_using_the_folder(finetune, monkeypatch):

@@ -1,6 +1,7 @@
 """A PEFT adapter's folder: finding its base model, and loading every one of its tensors."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ _BASE_FILES = "moe_ref_base_files"
 def remember_base(model: Any, files: CheckpointFiles) -> None:
     """Make the model's adapters notice if other weights are put into its folder."""
     if not files.hub_name:  # On the hub, the adapter names a commit.
-        setattr(model, _BASE_FILES, f"{files.fingerprint()} {files.name}")
+        setattr(model, _BASE_FILES, f"{files.fingerprint} {files.name}")
 
 
 def record_base(model: Any, folder: Path) -> None:
@@ -68,15 +69,26 @@ class Adapter:
                 f"the adapter {self.name} is for the model {name}, which has no config.json; if "
                 "the model has moved, correct base_model_name_or_path in adapter_config.json"
             )
-        # A user who has named another folder since then has chosen that base on purpose.
-        fingerprint, _, folder = self._notes().get(_BASE_FILES, "").partition(" ")
-        if folder == base.name and fingerprint != base.fingerprint():
-            raise ValueError(
-                f"the weights in {name} have changed since the adapter {self.name} was trained on "
-                "them; restore them, or give the folder of the model to use in "
-                "base_model_name_or_path in adapter_config.json"
-            )
         return base
+
+    def check_base(self, base: CheckpointFiles) -> None:
+        """Compare a folder's weights with those of training. This reads all of them."""
+        fingerprint, _, folder = self._notes().get(_BASE_FILES, "").partition(" ")
+        if not fingerprint or base.hub_name or fingerprint == base.fingerprint:
+            return
+        if folder == base.name:
+            raise ValueError(
+                f"the weights in {folder} have changed since the adapter {self.name} was trained "
+                "on them, or were saved again in another dtype or layout; restore them, or name "
+                "another folder in base_model_name_or_path in adapter_config.json"
+            )
+        # Naming another folder is how a user puts an adapter on another model on purpose.
+        warnings.warn(
+            f"The weights in {base.name} differ from those that the adapter {self.name} was "
+            "trained on. If you did not mean to use another model, correct "
+            "base_model_name_or_path in adapter_config.json.",
+            stacklevel=2,
+        )
 
     def _notes(self) -> dict[str, str]:
         with open_safetensors(self.weights_file()) as file:

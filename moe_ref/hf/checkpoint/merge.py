@@ -52,6 +52,7 @@ class Merge:
         self._files, self._dtype = loader.files, loader.dtype
         check_mergeable(self.adapter)
         self.side_files = side_files(loader, self.adapter.files)
+        self.adapter.check_base(loader.files)
         self.base = StoredModel(loader)
         self._changes = Changes(self.adapter, self.base.model)
         self._changes.check_fits(self.base.group_of, self.base.read)

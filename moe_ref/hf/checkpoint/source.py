@@ -1,8 +1,8 @@
 """Opening a checkpoint's safetensors files, and accounting for every tensor in them."""
 
-import hashlib
 import os
 import re
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -181,14 +181,15 @@ class CheckpointFiles:
                 files[key], path_of[key] = file, path
         return files, path_of
 
+    @cached_property
     def fingerprint(self) -> str:
-        """A hash of the first values of each tensor. It does not depend on the shards."""
-        files, digest = self.open_shards(), hashlib.sha256()
-        for key in sorted(files):
-            # The first expert stands for its layer, which saves many thousands of disk reads.
-            if not re.search(r"experts\.[1-9]", key):
-                digest.update(files[key].get_tensor(key).flatten()[:64].view(torch.uint8).numpy())
-        return digest.hexdigest()
+        """A checksum of every weight. It does not depend on how the weights are sharded."""
+        source, checksum = self.stream(), 0
+        for key in sorted(source.unread):
+            if (tensor := source.peek(key)).numel():
+                # CRC-32 is enough to notice an accident, and it is faster than SHA-256.
+                checksum = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, checksum)
+        return f"{checksum:08x}"
 
     @cached_property
     def _shards(self) -> list[Path]:

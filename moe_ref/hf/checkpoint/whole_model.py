@@ -11,6 +11,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -106,6 +107,7 @@ class ModelLoader:
         self.name = self.files.name
         self.left_out: dict[str, set[str]] = {}  # the keys that `load` found no place for, by part
         if not self.files.config:
+            _refuse_unfinished_run(self.files.folder)
             read_json(self.files.folder / "config.json")  # raises if the file is missing
         self.config = build_config(self.files.config)
         self.files.quantization()  # refuses an unknown scheme
@@ -133,6 +135,8 @@ class ModelLoader:
         if not projection_names(empty := self.empty_model()):
             use_backend(empty)  # which raises, and says why, before any weight is fetched
         quantize = quantize or (self.adapter.base_format() if self.adapter else None)
+        if self.adapter:
+            self.adapter.check_base(self.files)
         source = self.files.open()
         if not self._fits(empty, source):
             empty = self.fitting_model(source)
@@ -307,3 +311,11 @@ def _quantized(weight: Tensor | Quantized, name: str, format: str | None) -> Qua
             f"and would be rounded twice, got {format!r}"
         )
     return weight
+
+
+def _refuse_unfinished_run(folder: Path) -> None:
+    if any(folder.glob("checkpoint-*")):
+        raise ValueError(
+            f"{folder} holds only the checkpoints of a training run that has not finished; resume "
+            "that run, or name one of its checkpoint-N folders"
+        )
