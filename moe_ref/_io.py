@@ -197,12 +197,18 @@ def open_safetensors(path: str | os.PathLike[str]) -> Any:
 
 def _checksum(tensors: Mapping[str, "Tensor"], metadata: Mapping[str, str]) -> str:
     """Hash the contents rather than the file's bytes, whose layout is up to safetensors."""
-    import torch
-
     notes = {key: value for key, value in metadata.items() if key != CHECKSUM}
     layout = {name: [str(tensor.dtype), list(tensor.shape)] for name, tensor in tensors.items()}
     digest = hashlib.sha256(json.dumps([notes, layout], sort_keys=True).encode())
     for name in sorted(tensors):
-        if tensors[name].numel():
-            digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+        digest.update(tensor_bytes(tensors[name]))
     return digest.hexdigest()
+
+
+def tensor_bytes(tensor: "Tensor") -> memoryview:
+    """The values of a CPU tensor as bytes. A contiguous tensor is not copied."""
+    import torch
+
+    if not tensor.numel():
+        return memoryview(b"")
+    return tensor.contiguous().flatten().view(torch.uint8).numpy().data

@@ -125,7 +125,7 @@ class SoundCheckpoints(transformers.TrainerCallback):
 
     def _finite(self, loss: float, step: int) -> float:
         if not math.isfinite(loss):
-            self._saving = None
+            self._saving = None  # Trainer logs before it saves, so this is not a failed save.
             raise ValueError(
                 f"the loss is not finite at step {step}, so that step was not saved; start again "
                 "with a lower --lr"

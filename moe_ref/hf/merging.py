@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_ref._compat import experts_implementation
+from moe_ref._io import tensor_bytes
 from moe_ref._models.hooks import named_arguments
 from moe_ref._models.transformers_block import is_interface_experts, is_sharded
 from moe_ref.hf.undo import all_or_nothing, ctrl_c_deferred
@@ -94,7 +95,7 @@ def _own_values(tensor: Any) -> Tensor:
 
 def _write(file: IO[bytes], tensor: Tensor) -> None:
     try:
-        file.write(_own_values(tensor).cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        file.write(tensor_bytes(_own_values(tensor).cpu()))
         file.flush()
     except OSError as error:
         raise OSError(

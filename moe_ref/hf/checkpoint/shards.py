@@ -13,6 +13,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from moe_ref._io import tensor_bytes
+
 Stream = Iterable[tuple[str, Tensor]]
 _SINGLE_FILE = "model.safetensors"
 
@@ -74,8 +76,7 @@ def _write_files(folder: Path, plan: Mapping[str, Mapping[str, Tensor]], tensors
         if (tensor.shape, tensor.dtype) == (planned.shape, planned.dtype):
             with open(path, "rb+") as file:
                 file.seek(offset)
-                if tensor.numel():
-                    total += file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+                total += file.write(tensor_bytes(tensor))
             del pending[key]
         del tensor  # before the next one is computed
     if pending:  # its place in the file would read as zeros

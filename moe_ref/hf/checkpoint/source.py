@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from moe_ref._checks import check_type
-from moe_ref._io import download, find_model, is_hub_name, open_safetensors, read_json
+from moe_ref._io import download, find_model, is_hub_name, open_safetensors, read_json, tensor_bytes
 from moe_ref._tensors import FLOATS, check_tensor
 from moe_ref.presets.quantization import QuantizationConfig, read_quantization, stated_format
 
@@ -186,9 +186,8 @@ class CheckpointFiles:
         """A checksum of every weight. It does not depend on how the weights are sharded."""
         source, checksum = self.stream(), 0
         for key in sorted(source.unread):
-            if (tensor := source.peek(key)).numel():
-                # CRC-32 is enough to notice an accident, and it is faster than SHA-256.
-                checksum = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, checksum)
+            # CRC-32 is enough to notice an accident, and it is faster than SHA-256.
+            checksum = zlib.crc32(tensor_bytes(source.peek(key)), checksum)
         return f"{checksum:08x}"
 
     @cached_property

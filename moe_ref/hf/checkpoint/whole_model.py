@@ -134,8 +134,8 @@ class ModelLoader:
         dtype = dtype or self.dtype
         if not projection_names(empty := self.empty_model()):
             use_backend(empty)  # which raises, and says why, before any weight is fetched
-        quantize = quantize or (self.adapter.base_format() if self.adapter else None)
         if self.adapter:
+            quantize = quantize or self.adapter.base_format()
             self.adapter.check_base(self.files)
         source = self.files.open()
         if not self._fits(empty, source):
